@@ -1,0 +1,39 @@
+"""Add and sample, beside flashbax's trajectory buffer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import flashbax
+import jax
+
+import jaxreplay as jrp
+from benchmarks import flashbax_peer, workload
+from benchmarks.timing import Result, Timer, race, time_cycles
+
+
+def ours(data: jrp.Transition, n_step: int) -> Timer:
+    def cycle(buffer: jrp.Buffer, x: tuple[jrp.Transition, jax.Array]) -> tuple[Any, Any]:
+        step, key = x
+        buffer = jrp.add(buffer, step)
+        batch = jrp.sample(buffer, key, workload.BATCH_SIZE, n_step=n_step, gamma=workload.GAMMA)
+        return buffer, batch
+
+    return time_cycles(cycle, workload.full_buffer(data), (data, workload.keys()))
+
+
+def theirs(data: jrp.Transition, n_step: int) -> Timer:
+    buffer = flashbax.make_trajectory_buffer(**flashbax_peer.options(n_step + 1))
+
+    def cycle(state: Any, x: tuple[jrp.Transition, jax.Array]) -> tuple[Any, Any]:
+        step, key = x
+        state = flashbax_peer.add(buffer, state, step)
+        return state, flashbax_peer.n_step_batch(buffer.sample(state, key).experience, n_step)
+
+    return time_cycles(cycle, flashbax_peer.full_state(buffer, data), (data, workload.keys()))
+
+
+def run() -> Iterator[Result]:
+    data = workload.steps()
+    for n_step in (1, 3):
+        peers = {"flashbax": {"trajectory buffer": theirs(data, n_step)}}
+        yield from race(f"Add and sample, n = {n_step}", ours(data, n_step), peers)

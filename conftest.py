@@ -1,0 +1,14 @@
+"""Settings shared by the tests and the docstring examples."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxreplay
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True)
+def _docstring_imports(doctest_namespace: dict[str, object]) -> None:
+    doctest_namespace.update(jax=jax, jnp=jnp, jrp=jaxreplay)

@@ -1,0 +1,183 @@
+"""Checks that hold a user's arrays and pytrees to the example's structure, shapes and dtypes."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.checks.options import is_real, is_traced
+from jaxreplay.records import PyTree
+
+AnyArray: TypeAlias = jax.Array | np.ndarray
+Shape: TypeAlias = tuple[int, ...]
+
+# A value may go into a leaf of its own kind, or of a later one.
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+class Axes(NamedTuple):
+    """The named axes that come before each leaf's own shape."""
+
+    names: tuple[str, ...] = ()
+    shape: Shape = ()
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, int | None]) -> "Axes":
+        present = {name: size for name, size in sizes.items() if size is not None}
+        return cls(tuple(present), tuple(present.values()))
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    """Returns JAX arrays as they are, and anything else as a NumPy array of its own.
+
+    The copy matters: environments reuse their output arrays, and JAX may read them late.
+    """
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+            return jnp.asarray(value)
+        array = np.array(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array or a number: {error}") from None
+    if _kind(array.dtype) is None:
+        came = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise TypeError(f"{name} must be a numeric array or a number, got {came}.")
+    return array
+
+
+def real_array(name: str, value: Any) -> AnyArray:
+    array = as_array(name, value)
+    if not is_real(array.dtype):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+    return array
+
+
+def flags(name: str, value: Any) -> AnyArray:
+    """Reads 0/1 flags of any dtype as booleans."""
+    array = real_array(name, value)
+    return array if array.dtype == bool else array.astype(bool)
+
+
+def describe(name: str, tree: PyTree) -> PyTree:
+    """Returns the shape and stored dtype of each leaf of an example."""
+
+    def describe_leaf(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            leaf = as_array(name + jax.tree_util.keystr(path), leaf)
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype)
+
+    return jax.tree.map_with_path(describe_leaf, tree)
+
+
+def check_shape(name: str, array: AnyArray, axes: Axes, shape: Shape = ()) -> None:
+    expected = axes.shape + shape
+    if array.shape == expected:
+        return
+    message = f"{name} has shape {array.shape}, expected {expected}"
+    if axes.names:
+        message += f": [{', '.join(axes.names)}]"
+        message += f" and then the example's {shape}" if shape else ""
+    extra = array.ndim - len(expected)
+    if array.shape[max(array.ndim - len(shape), 0) :] == shape:
+        if extra < 0:
+            message += f". Give every leaf the leading {' and '.join(axes.names)} axis"
+        elif extra > 0 and "num_envs" not in axes.names:
+            message += ". For several environments pass num_envs to init"
+        if extra > 0 and "time" not in axes.names:
+            message += ". For several steps use extend"
+    raise ValueError(message + ".")
+
+
+def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None) -> PyTree:
+    """Holds `tree` to `spec`, the shapes and dtypes expected after the leading `axes`.
+
+    NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
+    `used` is false may hold integers that are out of range.
+    """
+    expected, structure = jax.tree.flatten_with_path(spec)
+    try:
+        values = structure.flatten_up_to(tree)
+    except (TypeError, ValueError):
+        raise ValueError(_structure_mismatch(name, tree, spec)) from None
+    leaves = []
+    for (path, leaf_spec), value in zip(expected, values, strict=True):
+        leaf_name = name + jax.tree_util.keystr(path)
+        array = as_array(leaf_name, value)
+        check_shape(leaf_name, array, axes, leaf_spec.shape)
+        if array.dtype != leaf_spec.dtype:
+            _check_fits(leaf_name, array, leaf_spec.dtype, used)
+            if isinstance(array, np.ndarray):
+                array = array.astype(leaf_spec.dtype)
+        leaves.append(array)
+    return structure.unflatten(leaves)
+
+
+def cast(tree: PyTree, spec: PyTree, rows: Shape) -> tuple[PyTree, jax.Array]:
+    """Casts a conformed tree to its stored dtypes, and says which rows kept their integers."""
+    fits = jnp.ones(rows, bool)
+    for array, leaf_spec in zip(jax.tree.leaves(tree), jax.tree.leaves(spec), strict=True):
+        if bounds := _narrower_range(array.dtype, leaf_spec.dtype):
+            low, high = (np.asarray(bound, array.dtype) for bound in bounds)
+            fits &= ((array >= low) & (array <= high)).all(range(len(rows), array.ndim))
+    return jax.tree.map(lambda x, s: x if x.dtype == s.dtype else x.astype(s.dtype), tree, spec), fits
+
+
+@functools.cache
+def _kind(dtype: Any) -> int | None:
+    if getattr(dtype, "kind", None) == "m":  # NumPy files time spans under the integers
+        return None
+    return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def _range(dtype: Any) -> tuple[int, int] | None:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return (0, 1) if dtype == bool else None
+
+
+@functools.cache
+def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
+    """The integers that both dtypes hold, or None if `target` holds all of `source`'s."""
+    ours, theirs = _range(source), _range(target)
+    if ours is None or theirs is None:
+        return None
+    shared = max(ours[0], theirs[0]), min(ours[1], theirs[1])
+    return None if shared == ours else shared
+
+
+def _check_fits(name: str, array: AnyArray, dtype: Any, used: Any) -> None:
+    came, expected = _kind(array.dtype), _kind(dtype)
+    # Integers may go into a boolean leaf; the range check below limits them to 0 and 1.
+    if came is None or expected is None or came > max(expected, 1):
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or give "
+            f"init an example with that dtype."
+        )
+    bounds = _narrower_range(array.dtype, dtype)
+    if bounds is None or is_traced(array) or is_traced(used):
+        return
+    values = np.asarray(array) if used is None else np.asarray(array)[np.asarray(used)]
+    for value in (values.min(initial=0), values.max(initial=0)):
+        if not bounds[0] <= int(value) <= bounds[1]:
+            raise ValueError(
+                f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init an "
+                f"example with a wider dtype (64 bits need jax_enable_x64)."
+            )
+
+
+def _structure_mismatch(name: str, tree: PyTree, spec: PyTree) -> str:
+    came, expected = (
+        [name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(each)]
+        for each in (tree, spec)
+    )
+    message = f"{name} does not have the example's structure."
+    if missing := [path for path in expected if path not in came]:
+        message += f" Missing: {', '.join(missing)}."
+    if unexpected := [path for path in came if path not in expected]:
+        message += f" Not in the example: {', '.join(unexpected)}."
+    return f"{message} Expected {jax.tree.structure(spec)}, got {jax.tree.structure(tree)}."

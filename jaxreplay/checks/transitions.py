@@ -1,0 +1,76 @@
+"""Checks on whole transitions: the example, and the steps held to it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.checks import arrays, options
+from jaxreplay.records import Transition
+
+_FLAGS = ("terminated", "truncated")
+
+
+def check_type(name: str, value: Any) -> None:
+    if not isinstance(value, Transition):
+        raise TypeError(
+            f"{name} must be a jaxreplay.Transition(obs, action, reward, terminated, truncated, "
+            f"next_obs), got {type(value).__name__}."
+        )
+
+
+def describe_example(example: Transition) -> Transition:
+    """Returns the shapes and dtypes in which transitions like `example` are stored."""
+    check_type("example", example)
+    plain = {name: _describe_plain(name, getattr(example, name)) for name in ("reward", *_FLAGS)}
+    for name in _FLAGS:
+        if plain[name].shape != ():
+            raise ValueError(
+                f"example.{name} has shape {plain[name].shape}, expected (). The example is one "
+                f"transition: drop the batch axis from every leaf, and pass num_envs."
+            )
+    spec = arrays.describe("example", example.replace(**plain))
+    _check_alike(spec.obs, spec.next_obs)
+    wide = spec.reward.dtype == jnp.float64
+    reward = jax.ShapeDtypeStruct(spec.reward.shape, jnp.float64 if wide else jnp.float32)
+    return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
+
+
+def conform_steps(
+    name: str, steps: Transition, spec: Transition, axes: arrays.Axes, mask: Any
+) -> tuple[Transition, arrays.AnyArray | None]:
+    """Holds `steps` and their `mask` to `spec`, after the leading `axes`."""
+    if mask is not None:
+        mask = arrays.flags("mask", mask)
+        arrays.check_shape("mask", mask, axes)
+    values = {
+        field: arrays.flags(f"{name}.{field}", getattr(steps, field))
+        if field in _FLAGS
+        else getattr(steps, field)
+        for field in Transition.__dataclass_fields__
+    }
+    return arrays.conform(name, Transition(**values), spec, axes, used=mask), mask
+
+
+def _describe_plain(field: str, value: Any) -> jax.ShapeDtypeStruct:
+    name = f"example.{field}"
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        value = arrays.as_array(name, value)
+    if not options.is_real(value.dtype):
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}.")
+    return jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _check_alike(obs: Any, next_obs: Any) -> None:
+    if jax.tree.structure(obs) != jax.tree.structure(next_obs):
+        raise ValueError(
+            f"example.next_obs must have the structure of example.obs, {jax.tree.structure(obs)}, "
+            f"got {jax.tree.structure(next_obs)}."
+        )
+    for (path, a), b in zip(jax.tree.leaves_with_path(obs), jax.tree.leaves(next_obs), strict=True):
+        if a != b:
+            leaf = jax.tree_util.keystr(path)
+            raise ValueError(
+                f"example.next_obs{leaf} is {b.dtype} of shape {b.shape}, but example.obs{leaf} is "
+                f"{a.dtype} of shape {a.shape}. They share one store: pass the same for both."
+            )

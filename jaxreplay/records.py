@@ -1,0 +1,126 @@
+"""The records that go into a buffer and come out of it."""
+
+from typing import Any, TypeAlias
+
+import jax
+from flax import struct
+
+PyTree: TypeAlias = Any
+
+
+class Transition(struct.PyTreeNode):
+    """One step of an environment: `action`, taken at `obs`, gave `reward` and led to `next_obs`.
+
+    Attributes:
+        obs: Any pytree of arrays. With a frame stack, a single frame.
+        action: Any pytree of arrays.
+        reward: A scalar, or an array for several agents or objectives.
+        terminated: The episode ended and nothing is bootstrapped. Wins over `truncated`.
+        truncated: The episode was cut short, and its value is bootstrapped from `next_obs`.
+        next_obs: The true next observation: at an episode's end the final one, not the reset one.
+        extras: Any pytree to keep with the step, such as log-probabilities.
+
+    Example:
+        >>> step = jrp.Transition(
+        ...     obs=jnp.zeros(3), action=1, reward=0.5,
+        ...     terminated=False, truncated=False, next_obs=jnp.ones(3))
+        >>> step.replace(truncated=True).truncated
+        True
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: PyTree
+    extras: PyTree = None
+
+
+class Index(struct.PyTreeNode):
+    """Names transitions, not slots: a pytree of arrays with the batch's shape.
+
+    Once its transition is overwritten or cleared, an index is dead and reads as invalid. The
+    fields are private; slice, reshape and join indices with `jax.tree.map`.
+    """
+
+    _env: jax.Array
+    _slot: jax.Array
+    _lap: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._slot.shape
+
+
+class Draw(struct.PyTreeNode):
+    """Which transitions a sampler chose. Every field has the batch's shape.
+
+    Attributes:
+        index: The chosen transitions.
+        valid: False where there was nothing to draw.
+        weight: The importance weight; 0 in invalid rows.
+        probability: The chance that one draw picks this transition; 0 in invalid rows.
+    """
+
+    index: Index
+    valid: jax.Array
+    weight: jax.Array
+    probability: jax.Array
+
+
+class Batch(struct.PyTreeNode):
+    """Transitions of up to n steps. Every leaf starts with the batch's shape.
+
+    The learning target is `reward + discount * value(next_obs)`. Invalid rows hold zeros.
+
+    Attributes:
+        obs: The first step's observation, stacked if the buffer has a frame stack.
+        action: The first step's action.
+        reward: The discounted sum over `steps` steps.
+        discount: `gamma ** steps`, or 0 after termination, in `reward`'s shape. None without gamma.
+        terminated: The last step's flag.
+        truncated: The last step's flag; also set if a break followed that step.
+        steps: How many steps were read.
+        next_obs: The observation after the last step.
+        extras: The first step's extras.
+        index: Names the first step.
+        valid: False for a row that holds nothing.
+        weight: As in `Draw`; None when read from a bare `Index`.
+        probability: As in `Draw`; None when read from a bare `Index`.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: jax.Array
+    discount: jax.Array | Any
+    terminated: jax.Array
+    truncated: jax.Array
+    steps: jax.Array
+    next_obs: PyTree
+    extras: PyTree
+    index: Index
+    valid: jax.Array
+    weight: jax.Array | Any
+    probability: jax.Array | Any
+
+
+class Stats(struct.PyTreeNode):
+    """What a buffer holds, and what has happened to it since `init`.
+
+    The counts are kept in 64 bits and reported as floats, which cannot wrap around. In float32
+    they are exact up to 2**24, and right to seven digits beyond.
+
+    Attributes:
+        sizes: Transitions held by each environment, int32 `[num_envs]` (`[1]` without `num_envs`).
+        overwritten: Transitions that made way for a newer one in a full environment.
+        evicted: Transitions dropped early, since episodes were shorter than `min_episode_length`.
+        breaks: Steps whose `obs` was not the previous `next_obs`, though no flag was set.
+        refused: Traced input that would have raised an error had it been concrete.
+    """
+
+    sizes: jax.Array
+    overwritten: jax.Array
+    evicted: jax.Array
+    breaks: jax.Array
+    refused: jax.Array

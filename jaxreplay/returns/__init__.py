@@ -1,0 +1,1 @@
+"""Return estimators on plain, time-major arrays."""

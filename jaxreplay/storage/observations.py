@@ -1,0 +1,99 @@
+"""A ring that stores each observation once: an episode of n steps takes n + 1 adjacent slots."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxreplay.frame_stack import FrameStack, arrange, stacked_leaves
+from jaxreplay.records import PyTree
+from jaxreplay.storage import ring
+from jaxreplay.storage.matching import same_observation
+
+
+def window_for(length: int, min_episode_length: int) -> int:
+    """The most slots that `length` consecutive transitions take, partial episodes included."""
+    episodes = 1 + -(-(length - 1) // min_episode_length)
+    return length + episodes
+
+
+def slots_for(window: int, frame_stack: FrameStack | None) -> int:
+    return window + (frame_stack.size - 1 if frame_stack else 0)
+
+
+class Observations(struct.PyTreeNode):
+    """A transition can be read while its `obs` is among the newest `window` slots.
+
+    With a frame stack the ring is longer than that by the stack's history, so a transition that
+    can be read always has all of its frames.
+    """
+
+    frames: PyTree  # [num_envs, slots + 1, ...]
+    newest_slot: jax.Array  # [num_envs]
+    newest: PyTree  # a copy of that slot, so that finding a break reads nothing from the ring
+    window: int = struct.field(pytree_node=False)
+    frame_stack: FrameStack | None = struct.field(pytree_node=False)
+
+    @classmethod
+    def allocate(
+        cls, spec: PyTree, num_envs: int, window: int, frame_stack: FrameStack | None
+    ) -> Self:
+        return cls(
+            frames=ring.allocate(spec, num_envs, slots_for(window, frame_stack)),
+            newest_slot=jnp.zeros(num_envs, jnp.int32),
+            newest=jax.tree.map(lambda s: jnp.zeros((num_envs, *s.shape), s.dtype), spec),
+            window=window,
+            frame_stack=frame_stack,
+        )
+
+    @property
+    def slots(self) -> int:
+        return slots_for(self.window, self.frame_stack)
+
+    def ends_with(self, obs: PyTree) -> jax.Array:
+        return same_observation(self.newest, obs, len(self.newest_slot))
+
+    def expires(self, slot: jax.Array, appended: jax.Array) -> jax.Array:
+        """Whether `slot`, `[..., num_envs]`, leaves the window if `appended` more are written."""
+        newer = ring.backward(self.newest_slot[None], slot, self.slots)
+        return newer >= self.window - appended[None]
+
+    def append(
+        self, obs: PyTree, next_obs: PyTree, begins: jax.Array, where: jax.Array
+    ) -> tuple[Self, jax.Array]:
+        """Stores `next_obs`, after `obs` where an episode `begins`. Also returns `obs`'s slot."""
+        obs_slot = ring.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
+        next_slot = ring.forward(obs_slot, where.astype(jnp.int32), self.slots)
+        frames = ring.write(self.frames, obs_slot, obs, begins)
+        frames = ring.write(frames, next_slot, next_obs, where)
+        newest = jax.tree.map(
+            lambda new, old: jnp.where(jnp.expand_dims(where, range(1, new.ndim)), new, old),
+            next_obs,
+            self.newest,
+        )
+        return self.replace(frames=frames, newest_slot=next_slot, newest=newest), obs_slot
+
+    def read(self, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array) -> PyTree:
+        """Reads the observations that come `step` steps into their episode; zeros if invalid."""
+        leaves, structure = jax.tree.flatten(self.frames)
+        chosen = stacked_leaves(self.frame_stack, self.frames, batch_dims=2)
+        return structure.unflatten(
+            self._read_stack(leaf, env, slot, step, valid)
+            if stacked
+            else ring.read(leaf, env, jnp.where(valid, slot, self.slots))
+            for leaf, stacked in zip(leaves, chosen, strict=True)
+        )
+
+    def _read_stack(
+        self, frames: jax.Array, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
+    ) -> jax.Array:
+        assert self.frame_stack is not None
+        step, valid = step[..., None], valid[..., None]
+        age = jnp.arange(self.frame_stack.size - 1, -1, -1, dtype=jnp.int32)
+        age = jnp.expand_dims(age, range(slot.ndim))
+        slots = ring.backward(slot[..., None], jnp.minimum(age, step), self.slots)
+        if self.frame_stack.padding == "zeros":
+            valid = valid & (age <= step)
+        stacks = ring.read(frames, env, jnp.where(valid, slots, self.slots))
+        return arrange(self.frame_stack, stacks, slot.ndim)

@@ -1,0 +1,92 @@
+"""Which slots of each environment's ring are held, and which transitions they are."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxreplay.records import Index
+from jaxreplay.storage import ring
+
+
+class Position(NamedTuple):
+    """Where an index points now. A dead index points at the blank slot of environment 0."""
+
+    env: jax.Array
+    slot: jax.Array
+    offset: jax.Array  # 0 for the environment's oldest
+    live: jax.Array
+
+
+class Streams(struct.PyTreeNode):
+    """Each environment holds `size` items, the oldest in slot `tail`.
+
+    `lap` counts the tail's trips around the ring, so slot and lap name an item uniquely for
+    `length * 2**32` writes.
+    """
+
+    tail: jax.Array
+    lap: jax.Array
+    size: jax.Array
+    length: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, num_envs: int, length: int) -> Self:
+        # Laps start at 1, so that an index of zeros (a scan's first carry, say) is dead.
+        lap = jnp.ones(num_envs, jnp.uint32)
+        return cls(jnp.zeros(num_envs, jnp.int32), lap, jnp.zeros(num_envs, jnp.int32), length)
+
+    @property
+    def num_envs(self) -> int:
+        return self.size.shape[-1]
+
+    @property
+    def envs(self) -> jax.Array:
+        return jnp.arange(self.num_envs, dtype=jnp.int32)
+
+    @property
+    def head(self) -> jax.Array:
+        """The slot each environment writes next."""
+        return ring.forward(self.tail, self.size, self.length)
+
+    def total(self) -> jax.Array:
+        return self.size.sum(dtype=jnp.int32)
+
+    def retire(self, count: jax.Array) -> Self:
+        """Lets go of each environment's oldest `count`."""
+        wrapped = count >= self.length - self.tail
+        return self.replace(
+            tail=ring.forward(self.tail, count, self.length),
+            lap=self.lap + wrapped.astype(jnp.uint32),
+            size=self.size - count,
+        )
+
+    def grow(self, where: jax.Array) -> Self:
+        return self.replace(size=self.size + where.astype(jnp.int32))
+
+    def slot_at(self, env: jax.Array, offset: jax.Array) -> jax.Array:
+        return ring.forward(self.tail[env], offset, self.length)
+
+    def index(self, env: jax.Array, slot: jax.Array, valid: jax.Array) -> Index:
+        """Names the items now in these slots; where not `valid`, the index is dead for good."""
+        lap = self.lap[env] + (slot < self.tail[env]).astype(jnp.uint32)
+        return Index(env, jnp.where(valid, slot, -1), lap)
+
+    def locate(self, index: Index) -> Position:
+        now = self.index(index._env, index._slot, jnp.asarray(True))
+        offset = ring.backward(index._slot, self.tail[index._env], self.length)
+        live = (
+            (index._env >= 0)
+            & (index._env < self.num_envs)
+            & (index._slot >= 0)
+            & (index._slot < self.length)
+            & (index._lap == now._lap)
+            & (offset < self.size[index._env])
+        )
+        return Position(
+            env=jnp.where(live, index._env, 0),
+            slot=jnp.where(live, index._slot, self.length),
+            offset=offset,
+            live=live,
+        )

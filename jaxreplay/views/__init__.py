@@ -1,0 +1,1 @@
+"""Views: what is read at an index."""
