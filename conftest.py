@@ -7,6 +7,9 @@ import pytest
 import jaxreplay
 
 jax.config.update("jax_num_cpu_devices", 2)
+# The package must work for users who forbid implicit promotion.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Timing contenders side by side."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -54,25 +55,28 @@ def time_calls(function: Callable[..., Any], *args: Any, calls: int) -> Timer:
 
 
 def time_cycles(cycle: Callable[..., tuple[Any, Any]], state: Any, inputs: Any) -> Timer:
-    """Times `state, batch = cycle(state, x)` over `inputs`, in one donated scan.
+    """Times `state, batch = cycle(state, x, key)` over `inputs`, in one donated scan.
 
     Each batch goes whole into the carry, behind a barrier, so all of it is computed every step.
+    Every run has new keys, so that it does not find the last run's rows in the cache.
     """
     first = jax.tree.map(lambda x: x[0], inputs)
-    shapes = jax.eval_shape(cycle, state, first)[1]
+    shapes = jax.eval_shape(cycle, state, first, jax.random.key(0))[1]
     carry = state, jax.tree.map(lambda s: jax.numpy.zeros(s.shape, s.dtype), shapes)
     steps = len(jax.tree.leaves(inputs)[0])
+    seeds = itertools.count()
 
     def step(carry: Any, x: Any) -> tuple[Any, None]:
-        state, batch = cycle(carry[0], x)
+        state, batch = cycle(carry[0], *x)
         return (state, jax.lax.optimization_barrier(batch)), None
 
     run = jax.jit(lambda carry, xs: jax.lax.scan(step, carry, xs)[0], donate_argnums=0)
 
     def timer() -> float:
         nonlocal carry
+        keys = jax.random.split(jax.random.key(next(seeds)), steps).block_until_ready()
         start = time.perf_counter()
-        carry = jax.block_until_ready(run(carry, inputs))
+        carry = jax.block_until_ready(run(carry, (inputs, keys)))
         return (time.perf_counter() - start) / steps
 
     return timer

@@ -12,24 +12,22 @@ from benchmarks.timing import Result, Timer, race, time_cycles
 
 
 def ours(data: jrp.Transition, n_step: int) -> Timer:
-    def cycle(buffer: jrp.Buffer, x: tuple[jrp.Transition, jax.Array]) -> tuple[Any, Any]:
-        step, key = x
+    def cycle(buffer: jrp.Buffer, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
         buffer = jrp.add(buffer, step)
         batch = jrp.sample(buffer, key, workload.BATCH_SIZE, n_step=n_step, gamma=workload.GAMMA)
         return buffer, batch
 
-    return time_cycles(cycle, workload.full_buffer(data), (data, workload.keys()))
+    return time_cycles(cycle, workload.full_buffer(data), data)
 
 
 def theirs(data: jrp.Transition, n_step: int) -> Timer:
     buffer = flashbax.make_trajectory_buffer(**flashbax_peer.options(n_step + 1))
 
-    def cycle(state: Any, x: tuple[jrp.Transition, jax.Array]) -> tuple[Any, Any]:
-        step, key = x
+    def cycle(state: Any, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
         state = flashbax_peer.add(buffer, state, step)
         return state, flashbax_peer.n_step_batch(buffer.sample(state, key).experience, n_step)
 
-    return time_cycles(cycle, flashbax_peer.full_state(buffer, data), (data, workload.keys()))
+    return time_cycles(cycle, flashbax_peer.full_state(buffer, data), data)
 
 
 def run() -> Iterator[Result]:

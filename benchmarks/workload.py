@@ -31,10 +31,6 @@ def steps() -> jrp.Transition:
     )
 
 
-def keys() -> jax.Array:
-    return jax.random.split(jax.random.key(1), STEPS)
-
-
 def full_buffer(data: jrp.Transition, **options: object) -> jrp.Buffer:
     example = jax.tree.map(lambda x: x[0, 0], data)
     buffer = jrp.init(example, CAPACITY, num_envs=NUM_ENVS, **options)

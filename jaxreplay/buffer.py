@@ -11,9 +11,9 @@ from jaxreplay.checks.transitions import describe_example
 from jaxreplay.compiling import jit_write
 from jaxreplay.frame_stack import FrameStack, stacked_leaves
 from jaxreplay.records import PyTree, Stats, Transition
-from jaxreplay.storage import ring
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations, slots_for, window_for
+from jaxreplay.storage.ring import Rings
 from jaxreplay.storage.rows import MAX_STEP, Rows
 from jaxreplay.storage.state import Buffer, check_buffer
 from jaxreplay.storage.streams import Streams
@@ -33,7 +33,7 @@ def init(
         example: One unbatched transition, of arrays or `jax.ShapeDtypeStruct`s. `obs`, `action`
             and `extras` keep their dtypes; rewards are stored in at least float32.
         capacity: Transitions over all environments, rounded up to a multiple of `num_envs`.
-            Each environment keeps its newest. At most 2**31 - 1.
+            Each environment keeps its newest. Its observations must fit in 2**31 - 1 slots.
         num_envs: The length of the leading axis in `add`. None means there is no such axis.
         frame_stack: Makes reads return stacks of frames.
         min_episode_length: Sizes the observation store, since an episode takes one more
@@ -57,13 +57,13 @@ def init(
     if min_episode_length is None:
         min_episode_length = 1 if frame_stack is None and _bytes(spec.obs) < 1024 else 16
     window = window_for(length, options.whole_number("min_episode_length", min_episode_length))
-    _check_addressable(length * envs, slots_for(window, frame_stack))
+    _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * envs)
     return Buffer(
         _streams=Streams.empty(envs, length),
         _rows=Rows.allocate(spec.reward, envs, length),
         _observations=Observations.allocate(spec.obs, envs, window, frame_stack),
-        _action=ring.allocate(spec.action, envs, length),
-        _extras=ring.allocate(spec.extras, envs, length),
+        _action=Rings.allocate(spec.action, envs, length),
+        _extras=Rings.allocate(spec.extras, envs, length),
         _episode_steps=jnp.zeros(envs, jnp.int32),
         _counts=Counts.zeros(envs),
         _has_env_axis=num_envs is not None,
@@ -170,14 +170,8 @@ def _check_frame_stack(frame_stack: Any, obs: PyTree, length: int, num_envs: int
 
 
 def _check_addressable(capacity: int, observation_slots: int) -> None:
-    if capacity > options.INT32_MAX:
+    if observation_slots > options.INT32_MAX:
         raise ValueError(
-            f"capacity {capacity:,} (rounded up to a multiple of num_envs) is more than an int32 "
-            f"index can address. The limit is 2**31 - 1 transitions."
-        )
-    if observation_slots >= options.INT32_MAX:
-        raise ValueError(
-            f"capacity {capacity:,} needs {observation_slots:,} observations per environment, more "
-            f"than an int32 index can address (2**31 - 2). Lower capacity, or raise "
-            f"min_episode_length or num_envs."
+            f"capacity {capacity:,} needs {observation_slots:,} observation slots, and an int32 "
+            f"index can address 2**31 - 1. Lower capacity, or raise min_episode_length."
         )

@@ -68,7 +68,7 @@ class FrameStack:
         if num_envs is not None:
             num_envs = options.whole_number("num_envs", num_envs)
         axes = arrays.Axes.of({"num_envs": num_envs})
-        return _reset(self, _conform_frame(obs, axes), len(axes.shape))
+        return _reset(self, _conform_frame(obs, obs, axes), len(axes.shape))
 
     def push(self, stack: PyTree, obs: PyTree, reset: Any, *, mask: Any = None) -> PyTree:
         """Returns the running stack with `obs` as its newest frame.
@@ -89,14 +89,14 @@ class FrameStack:
         if mask is not None:
             mask = arrays.flags("mask", mask)
             arrays.check_shape("mask", mask, axes)
-        return _push(self, stack, _conform_frame(obs, axes), reset, mask)
+        return _push(self, stack, _conform_frame(obs, stack, axes), reset, mask)
 
 
-def stacked_leaves(frame_stack: FrameStack | None, obs: PyTree, batch_dims: int = 0) -> list[bool]:
+def stacked_leaves(frame_stack: FrameStack | None, obs: PyTree, batch_dims: int = 0) -> PyTree:
     """Says which leaves of `obs` are stacked, and refuses options that do not fit them."""
     leaves = jax.tree.leaves_with_path(obs)
     if frame_stack is None:
-        return [False] * len(leaves)
+        return jax.tree.map(lambda _: False, obs)
     paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
     chosen = [frame_stack.leaves is None] * len(leaves)
     for name in frame_stack.leaves or ():
@@ -114,7 +114,7 @@ def stacked_leaves(frame_stack: FrameStack | None, obs: PyTree, batch_dims: int 
                 f"{jax.tree_util.keystr(path)}, whose frames have shape {frame}. Choose another "
                 f"axis, or name the leaves to stack with leaves=[...]."
             )
-    return chosen
+    return jax.tree.unflatten(jax.tree.structure(obs), chosen)
 
 
 def arrange(frame_stack: FrameStack, frames: jax.Array, batch_dims: int) -> jax.Array:
@@ -139,12 +139,16 @@ def _leaf_names(leaves: Any) -> tuple[str, ...] | None:
     return tuple(sorted(names))
 
 
-def _conform_frame(obs: PyTree, axes: arrays.Axes) -> PyTree:
+def _conform_frame(obs: PyTree, like: PyTree, axes: arrays.Axes) -> PyTree:
+    """Checks that `obs` starts with `axes`, and gives it the dtypes of `like`."""
+    frames, stacks = arrays.describe("obs", obs), arrays.describe("stack", like)
+    arrays.check_structure("obs", frames, "the running stack", stacks)
     spec = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(axes.shape) :], leaf.dtype),
-        arrays.describe("obs", obs),
+        lambda frame, stack: jax.ShapeDtypeStruct(frame.shape[len(axes.shape) :], stack.dtype),
+        frames,
+        stacks,
     )
-    return arrays.conform("obs", obs, spec, axes)
+    return arrays.cast(arrays.conform("obs", obs, spec, axes), spec)
 
 
 @functools.partial(jax.jit, static_argnames="batch_dims")
@@ -154,10 +158,9 @@ def _reset(frame_stack: FrameStack, obs: PyTree, batch_dims: int) -> PyTree:
         frames = jnp.stack([pad] * (frame_stack.size - 1) + [frame], batch_dims)
         return arrange(frame_stack, frames, batch_dims)
 
-    leaves, structure = jax.tree.flatten(obs)
     chosen = stacked_leaves(frame_stack, obs, batch_dims)
-    return structure.unflatten(
-        first_stack(leaf) if stacked else leaf for leaf, stacked in zip(leaves, chosen, strict=True)
+    return jax.tree.map(
+        lambda frame, stacked: first_stack(frame) if stacked else frame, obs, chosen
     )
 
 
@@ -169,32 +172,30 @@ def _push(
     first = _reset(frame_stack, obs, batch_dims)
     _check_stack(stack, first)
 
-    def shift(old: jax.Array, frame: jax.Array) -> jax.Array:
+    def shift(old: jax.Array, frame: jax.Array, stacked: bool) -> jax.Array:
+        if not stacked:
+            return frame
         axis = _stack_axis(frame_stack, frame.ndim, batch_dims)
         frame = frame if frame_stack.concatenate else jnp.expand_dims(frame, axis)
         kept = jax.lax.slice_in_dim(old, frame.shape[axis], None, axis=axis)
-        return jnp.concatenate([kept, frame.astype(old.dtype)], axis)
+        return jnp.concatenate([kept, frame], axis)
 
     def choose(condition: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
         condition = jnp.expand_dims(condition, range(batch_dims, old.ndim))
-        return jnp.where(condition, new.astype(old.dtype), old)
+        return jnp.where(condition, new, old)
 
-    olds, structure = jax.tree.flatten(stack)
-    chosen = stacked_leaves(frame_stack, obs, batch_dims)
-    pushed = structure.unflatten(
-        shift(old, frame) if stacked else frame.astype(old.dtype)
-        for old, frame, stacked in zip(olds, jax.tree.leaves(obs), chosen, strict=True)
-    )
+    pushed = jax.tree.map(shift, stack, obs, stacked_leaves(frame_stack, obs, batch_dims))
     pushed = jax.tree.map(functools.partial(choose, reset), first, pushed)
     return pushed if mask is None else jax.tree.map(functools.partial(choose, mask), pushed, stack)
 
 
-def _check_stack(stack: PyTree, from_obs: PyTree) -> None:
-    try:
-        arrays.conform("obs, once stacked,", from_obs, stack, arrays.Axes())
-    except (TypeError, ValueError) as error:
-        reason = str(error).split(". ")[0].rstrip(".")
-        raise type(error)(
-            f"obs does not fit the running stack: {reason}. Start the stack with "
-            f"FrameStack.reset(obs, num_envs=...), and give reset one flag per environment."
-        ) from None
+def _check_stack(stack: PyTree, expected: PyTree) -> None:
+    for (path, leaf), fresh in zip(
+        jax.tree.leaves_with_path(stack), jax.tree.leaves(expected), strict=True
+    ):
+        if leaf.shape != fresh.shape:
+            raise ValueError(
+                f"stack{jax.tree_util.keystr(path)} has shape {leaf.shape}, but obs stacks to "
+                f"{fresh.shape}. Start the stack with FrameStack.reset(obs, num_envs=...), and "
+                f"give reset one flag per environment."
+            )

@@ -12,7 +12,9 @@ from jaxreplay.records import Transition
 from jaxreplay.storage.state import Buffer, check_buffer, transition_spec, write_step
 
 
-def add(buffer: Buffer, transition: Transition, *, mask: Any = None, donate: bool = False) -> Buffer:
+def add(
+    buffer: Buffer, transition: Transition, *, mask: Any = None, donate: bool = False
+) -> Buffer:
     """Returns the buffer with one more step of each environment.
 
     If `obs` is not the environment's previous `next_obs` though no flag was set, that is a break:
@@ -76,9 +78,9 @@ def extend(
 def _add_step(buffer: Buffer, step: Transition, mask: jax.Array | None) -> Buffer:
     if buffer.num_envs is None:
         step, mask = jax.tree.map(lambda leaf: leaf[None], (step, mask))
-    rows = step.terminated.shape
-    step, fits = arrays.cast(step, transition_spec(buffer), rows)
-    return write_step(buffer, step, jnp.ones(rows, bool) if mask is None else mask, fits)
+    spec, rows = transition_spec(buffer), step.terminated.shape
+    mask = jnp.ones(rows, bool) if mask is None else mask
+    return write_step(buffer, arrays.cast(step, spec), mask, arrays.rows_that_fit(step, spec, rows))
 
 
 _add = jit_write(_add_step)

@@ -39,7 +39,8 @@ def as_array(name: str, value: Any) -> AnyArray:
         return value
     try:
         if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
-            return jnp.asarray(value)
+            with jax.numpy_dtype_promotion("standard"):  # as NumPy does without jit
+                return jnp.asarray(value)
         array = np.array(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array or a number: {error}") from None
@@ -93,17 +94,24 @@ def check_shape(name: str, array: AnyArray, axes: Axes, shape: Shape = ()) -> No
     raise ValueError(message + ".")
 
 
+def check_structure(name: str, tree: PyTree, like_name: str, like: PyTree) -> None:
+    structure: Any = jax.tree.structure(tree)
+    if structure != jax.tree.structure(like):
+        raise ValueError(_structure_mismatch(name, tree, like_name, like))
+
+
 def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None) -> PyTree:
     """Holds `tree` to `spec`, the shapes and dtypes expected after the leading `axes`.
 
     NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
     `used` is false may hold integers that are out of range.
     """
+    structure: Any
     expected, structure = jax.tree.flatten_with_path(spec)
     try:
         values = structure.flatten_up_to(tree)
     except (TypeError, ValueError):
-        raise ValueError(_structure_mismatch(name, tree, spec)) from None
+        raise ValueError(_structure_mismatch(name, tree, "the example", spec)) from None
     leaves = []
     for (path, leaf_spec), value in zip(expected, values, strict=True):
         leaf_name = name + jax.tree_util.keystr(path)
@@ -117,14 +125,19 @@ def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None)
     return structure.unflatten(leaves)
 
 
-def cast(tree: PyTree, spec: PyTree, rows: Shape) -> tuple[PyTree, jax.Array]:
-    """Casts a conformed tree to its stored dtypes, and says which rows kept their integers."""
+def cast(tree: PyTree, spec: PyTree) -> PyTree:
+    """Gives a conformed tree its stored dtypes."""
+    return jax.tree.map(lambda x, s: x if x.dtype == s.dtype else x.astype(s.dtype), tree, spec)
+
+
+def rows_that_fit(tree: PyTree, spec: PyTree, rows: Shape) -> jax.Array:
+    """Says which rows of a conformed tree would keep their integers through `cast`."""
     fits = jnp.ones(rows, bool)
     for array, leaf_spec in zip(jax.tree.leaves(tree), jax.tree.leaves(spec), strict=True):
         if bounds := _narrower_range(array.dtype, leaf_spec.dtype):
             low, high = (np.asarray(bound, array.dtype) for bound in bounds)
             fits &= ((array >= low) & (array <= high)).all(range(len(rows), array.ndim))
-    return jax.tree.map(lambda x, s: x if x.dtype == s.dtype else x.astype(s.dtype), tree, spec), fits
+    return fits
 
 
 @functools.cache
@@ -137,7 +150,7 @@ def _kind(dtype: Any) -> int | None:
 def _range(dtype: Any) -> tuple[int, int] | None:
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    return (0, 1) if dtype == bool else None
+    return (0, 1) if dtype == np.bool_ else None
 
 
 @functools.cache
@@ -170,14 +183,14 @@ def _check_fits(name: str, array: AnyArray, dtype: Any, used: Any) -> None:
             )
 
 
-def _structure_mismatch(name: str, tree: PyTree, spec: PyTree) -> str:
+def _structure_mismatch(name: str, tree: PyTree, like_name: str, spec: PyTree) -> str:
     came, expected = (
         [name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(each)]
         for each in (tree, spec)
     )
-    message = f"{name} does not have the example's structure."
+    message = f"{name} does not have the structure of {like_name}."
     if missing := [path for path in expected if path not in came]:
         message += f" Missing: {', '.join(missing)}."
     if unexpected := [path for path in came if path not in expected]:
-        message += f" Not in the example: {', '.join(unexpected)}."
+        message += f" Not in {like_name}: {', '.join(unexpected)}."
     return f"{message} Expected {jax.tree.structure(spec)}, got {jax.tree.structure(tree)}."

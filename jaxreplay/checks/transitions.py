@@ -62,11 +62,7 @@ def _describe_plain(field: str, value: Any) -> jax.ShapeDtypeStruct:
 
 
 def _check_alike(obs: Any, next_obs: Any) -> None:
-    if jax.tree.structure(obs) != jax.tree.structure(next_obs):
-        raise ValueError(
-            f"example.next_obs must have the structure of example.obs, {jax.tree.structure(obs)}, "
-            f"got {jax.tree.structure(next_obs)}."
-        )
+    arrays.check_structure("example.next_obs", next_obs, "example.obs", obs)
     for (path, a), b in zip(jax.tree.leaves_with_path(obs), jax.tree.leaves(next_obs), strict=True):
         if a != b:
             leaf = jax.tree_util.keystr(path)

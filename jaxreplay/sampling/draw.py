@@ -22,6 +22,20 @@ def draw(
 ) -> Draw:
     """Chooses transitions, with replacement, for a view such as `transitions` to read.
 
+    Every transition held is equally likely, the newest included, however they are spread over
+    the environments. From an empty buffer every row is invalid.
+
+    Args:
+        buffer: From `init`.
+        key: One PRNG key, typed or legacy.
+        batch_size: An int or a shape: `(members, 256)` gives each member its own batch. Static.
+        beta: The exponent of the importance weights, a scalar that may be traced. A uniform
+            draw's weights are 1 whatever it is.
+        uniform: Draw uniformly, even from a buffer with priorities.
+
+    Returns:
+        A `Draw` whose fields have the shape `batch_size`.
+
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
         >>> buffer = jrp.add(jrp.add(jrp.init(step, 8), step), step)
@@ -30,6 +44,7 @@ def draw(
     """
     check_buffer(buffer)
     options.scalar("beta", beta)
+    options.switch("uniform", uniform)
     return _draw(buffer, options.prng_key(key), options.batch_shape(batch_size))
 
 

@@ -1,1 +1,1 @@
-"""Private layout of a buffer. Every array has the environment as its leading axis."""
+"""Private layout of a buffer. Every array's leading axis runs over the environments, in order."""

@@ -10,6 +10,7 @@ from jaxreplay.frame_stack import FrameStack, arrange, stacked_leaves
 from jaxreplay.records import PyTree
 from jaxreplay.storage import ring
 from jaxreplay.storage.matching import same_observation
+from jaxreplay.storage.ring import Rings
 
 
 def window_for(length: int, min_episode_length: int) -> int:
@@ -29,7 +30,7 @@ class Observations(struct.PyTreeNode):
     can be read always has all of its frames.
     """
 
-    frames: PyTree  # [num_envs, slots + 1, ...]
+    frames: Rings
     newest_slot: jax.Array  # [num_envs]
     newest: PyTree  # a copy of that slot, so that finding a break reads nothing from the ring
     window: int = struct.field(pytree_node=False)
@@ -40,7 +41,7 @@ class Observations(struct.PyTreeNode):
         cls, spec: PyTree, num_envs: int, window: int, frame_stack: FrameStack | None
     ) -> Self:
         return cls(
-            frames=ring.allocate(spec, num_envs, slots_for(window, frame_stack)),
+            frames=Rings.allocate(spec, num_envs, slots_for(window, frame_stack)),
             newest_slot=jnp.zeros(num_envs, jnp.int32),
             newest=jax.tree.map(lambda s: jnp.zeros((num_envs, *s.shape), s.dtype), spec),
             window=window,
@@ -49,7 +50,7 @@ class Observations(struct.PyTreeNode):
 
     @property
     def slots(self) -> int:
-        return slots_for(self.window, self.frame_stack)
+        return self.frames.length
 
     def ends_with(self, obs: PyTree) -> jax.Array:
         return same_observation(self.newest, obs, len(self.newest_slot))
@@ -65,8 +66,7 @@ class Observations(struct.PyTreeNode):
         """Stores `next_obs`, after `obs` where an episode `begins`. Also returns `obs`'s slot."""
         obs_slot = ring.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
         next_slot = ring.forward(obs_slot, where.astype(jnp.int32), self.slots)
-        frames = ring.write(self.frames, obs_slot, obs, begins)
-        frames = ring.write(frames, next_slot, next_obs, where)
+        frames = self.frames.write(obs_slot, obs, begins).write(next_slot, next_obs, where)
         newest = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(where, range(1, new.ndim)), new, old),
             next_obs,
@@ -76,17 +76,18 @@ class Observations(struct.PyTreeNode):
 
     def read(self, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array) -> PyTree:
         """Reads the observations that come `step` steps into their episode; zeros if invalid."""
-        leaves, structure = jax.tree.flatten(self.frames)
-        chosen = stacked_leaves(self.frame_stack, self.frames, batch_dims=2)
-        return structure.unflatten(
-            self._read_stack(leaf, env, slot, step, valid)
-            if stacked
-            else ring.read(leaf, env, jnp.where(valid, slot, self.slots))
-            for leaf, stacked in zip(leaves, chosen, strict=True)
-        )
+
+        def read_leaf(items: jax.Array, stacked: bool) -> jax.Array:
+            frames = Rings(items, self.slots)
+            if stacked:
+                return self._read_stack(frames, env, slot, step, valid)
+            return frames.read(env, jnp.where(valid, slot, self.slots))
+
+        chosen = stacked_leaves(self.frame_stack, self.frames.spec)
+        return jax.tree.map(read_leaf, self.frames.items, chosen)
 
     def _read_stack(
-        self, frames: jax.Array, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
+        self, frames: Rings, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
     ) -> jax.Array:
         assert self.frame_stack is not None
         step, valid = step[..., None], valid[..., None]
@@ -95,5 +96,5 @@ class Observations(struct.PyTreeNode):
         slots = ring.backward(slot[..., None], jnp.minimum(age, step), self.slots)
         if self.frame_stack.padding == "zeros":
             valid = valid & (age <= step)
-        stacks = ring.read(frames, env, jnp.where(valid, slots, self.slots))
+        stacks = frames.read(env, jnp.where(valid, slots, self.slots))
         return arrange(self.frame_stack, stacks, slot.ndim)

@@ -1,12 +1,12 @@
-"""Rings of arrays, `[num_envs, length + 1, ...]`, and arithmetic on their slots.
+"""One ring of items per environment, and arithmetic on slots that never overflows int32."""
 
-The last slot, `length`, is blank: it is never written. Invalid rows and zero padding are read from
-it, which spares a pass over the batch. Nothing here overflows int32, whatever the length.
-"""
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
+from jaxreplay.compiling import materialize
 from jaxreplay.records import PyTree
 
 
@@ -21,32 +21,48 @@ def backward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
     return jnp.where(slot < 0, slot + length, slot)
 
 
-def allocate(spec: PyTree, num_envs: int, length: int) -> PyTree:
-    return jax.tree.map(lambda s: jnp.zeros((num_envs, length + 1, *s.shape), s.dtype), spec)
+class Rings(struct.PyTreeNode):
+    """The environments' rings, end to end in leaves of shape `[num_envs * (length + 1), ...]`.
 
+    Each ring's last slot, `length`, is blank: it is never written. Invalid rows and zero padding
+    are read from it, which spares a pass over the batch.
+    """
 
-def item_spec(rings: PyTree) -> PyTree:
-    return jax.tree.map(lambda ring: jax.ShapeDtypeStruct(ring.shape[2:], ring.dtype), rings)
+    items: PyTree
+    length: int = struct.field(pytree_node=False)
 
+    @classmethod
+    def allocate(cls, spec: PyTree, num_envs: int, length: int) -> Self:
+        rows = num_envs * (length + 1)
+        return cls(jax.tree.map(lambda s: jnp.zeros((rows, *s.shape), s.dtype), spec), length)
 
-def read(rings: PyTree, env: jax.Array, slot: jax.Array) -> PyTree:
-    """Reads at `slot`, which may have more trailing axes than `env`."""
-    env = jnp.expand_dims(env, range(env.ndim, slot.ndim))
-    return jax.tree.map(
-        lambda ring: ring.at[env, slot].get(mode="promise_in_bounds", wrap_negative_indices=False),
-        rings,
-    )
+    @property
+    def spec(self) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.items)
 
+    def address(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """`slot` may have more trailing axes than `env`."""
+        return jnp.expand_dims(env, range(env.ndim, slot.ndim)) * (self.length + 1) + slot
 
-def write(rings: PyTree, slot: jax.Array, items: PyTree, where: jax.Array) -> PyTree:
-    """Writes one item per environment, in those that `where` picks."""
-    env = jnp.arange(len(slot), dtype=jnp.int32)
-    # Dropping an out-of-range write stays in place under vmap, where lax.cond would copy.
-    slot = jnp.where(where, slot, -1)
-    return jax.tree.map(
-        lambda ring, item: ring.at[env, slot].set(
-            item, mode="drop", wrap_negative_indices=False, unique_indices=True
-        ),
-        rings,
-        items,
-    )
+    def write_address(self, slot: jax.Array, where: jax.Array) -> jax.Array:
+        """One address per environment; out of range, so that a write drops it, unless `where`."""
+        return jnp.where(where, self.address(jnp.arange(len(slot), dtype=jnp.int32), slot), -1)
+
+    def read(self, env: jax.Array, slot: jax.Array) -> PyTree:
+        # Fused into the gather, the address arithmetic would keep cache misses from overlapping.
+        address = materialize(self.address(env, slot))
+        return jax.tree.map(
+            lambda x: x.at[address].get(mode="promise_in_bounds", wrap_negative_indices=False),
+            self.items,
+        )
+
+    def write(self, slot: jax.Array, items: PyTree, where: jax.Array) -> Self:
+        """Writes one item per environment, in those that `where` picks."""
+        # A dropped write stays in place under vmap, where lax.cond would copy.
+        address = self.write_address(slot, where)
+        written = jax.tree.map(
+            lambda x, item: x.at[address].set(item, mode="drop", wrap_negative_indices=False),
+            self.items,
+            items,
+        )
+        return self.replace(items=written)

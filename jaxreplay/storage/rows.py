@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.storage import ring
+from jaxreplay.storage.ring import Rings
 
 # Step numbers stop here, to share a word with the flags.
 MAX_STEP = 2**29 - 1
@@ -24,17 +24,17 @@ class Row(NamedTuple):
 
 
 class Rows(struct.PyTreeNode):
-    words: jax.Array  # int32 [num_envs, length + 1, 2 + words of reward]
+    words: Rings  # each item is int32 [2 + words of reward]
     reward_spec: jax.ShapeDtypeStruct = struct.field(pytree_node=False)
 
     @classmethod
     def allocate(cls, reward_spec: jax.ShapeDtypeStruct, num_envs: int, length: int) -> Self:
         width = _REWARD + math.prod(reward_spec.shape) * reward_spec.dtype.itemsize // 4
-        words = ring.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
+        words = Rings.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
         return cls(words, reward_spec)
 
     def read(self, env: jax.Array, slot: jax.Array) -> Row:
-        words = ring.read(self.words, env, slot)
+        words = self.words.read(env, slot)
         status, spec = words[..., _STATUS], self.reward_spec
         halves = (2,) if spec.dtype.itemsize == 8 else ()
         reward = words[..., _REWARD:].reshape(*slot.shape, *spec.shape, *halves)
@@ -54,12 +54,10 @@ class Rows(struct.PyTreeNode):
         )
         reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(len(slot), -1)
         words = jnp.concatenate([row.obs_slot[:, None], status[:, None], reward], axis=1)
-        return self.replace(words=ring.write(self.words, slot, words, where))
+        return self.replace(words=self.words.write(slot, words, where))
 
     def truncate(self, slot: jax.Array, where: jax.Array) -> Self:
         """Sets `truncated` on one row per environment, which must not have it yet."""
-        env = jnp.arange(len(slot), dtype=jnp.int32)
-        words = self.words.at[env, jnp.where(where, slot, -1), _STATUS].add(
-            _TRUNCATED, mode="drop", wrap_negative_indices=False, unique_indices=True
-        )
-        return self.replace(words=words)
+        status = self.words.items.at[self.words.write_address(slot, where), _STATUS]
+        items = status.add(_TRUNCATED, mode="drop", wrap_negative_indices=False)
+        return self.replace(words=self.words.replace(items=items))

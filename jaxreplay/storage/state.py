@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.records import PyTree, Transition
+from jaxreplay.records import Transition
 from jaxreplay.storage import ring
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations
+from jaxreplay.storage.ring import Rings
 from jaxreplay.storage.rows import MAX_STEP, Row, Rows
 from jaxreplay.storage.streams import Streams
 
@@ -20,8 +21,8 @@ class Buffer(struct.PyTreeNode):
     _streams: Streams
     _rows: Rows
     _observations: Observations
-    _action: PyTree
-    _extras: PyTree
+    _action: Rings
+    _extras: Rings
     _episode_steps: jax.Array  # steps in each running episode; 0 if the last one has ended
     _counts: Counts
     _has_env_axis: bool = struct.field(pytree_node=False)
@@ -51,9 +52,7 @@ def check_buffer(buffer: Any) -> None:
 
 def transition_spec(buffer: Buffer) -> Transition:
     """The shapes and dtypes of one stored transition."""
-    obs, action, extras = ring.item_spec(
-        (buffer._observations.frames, buffer._action, buffer._extras)
-    )
+    obs, action, extras = buffer._observations.frames.spec, buffer._action.spec, buffer._extras.spec
     flag = jax.ShapeDtypeStruct((), bool)
     return Transition(obs, action, buffer._rows.reward_spec, flag, flag, obs, extras)
 
@@ -87,8 +86,8 @@ def write_step(buffer: Buffer, step: Transition, mask: jax.Array, fits: jax.Arra
         _streams=streams.grow(keep),
         _rows=rows,
         _observations=observations,
-        _action=ring.write(buffer._action, slot, step.action, keep),
-        _extras=ring.write(buffer._extras, slot, step.extras, keep),
+        _action=buffer._action.write(slot, step.action, keep),
+        _extras=buffer._extras.write(slot, step.extras, keep),
         _episode_steps=jnp.where(mask, episode_steps, buffer._episode_steps),
         _counts=buffer._counts.add(
             overwritten=overwritten,

@@ -26,14 +26,27 @@ def sample(
     beta: Any = 1.0,
     uniform: bool = False,
 ) -> Batch:
-    """Returns a random batch: `draw`, then `transitions`, which describe the options."""
+    """Returns a random batch: `draw`, then `transitions`, which describe the options.
+
+    Every leaf of the `Batch` starts with the shape `batch_size`.
+
+    Example:
+        >>> step = jrp.Transition(jnp.zeros(3), 0, 1.0, False, False, jnp.ones(3))
+        >>> buffer = jrp.add(jrp.init(step, 8), step)
+        >>> batch = jrp.sample(buffer, jax.random.key(0), 2, gamma=0.5)
+        >>> batch.obs.shape, batch.discount.tolist()
+        ((2, 3), [0.5, 0.5])
+    """
     check_buffer(buffer)
     n_step, gamma = _check_horizon(buffer, n_step, gamma)
     key, shape = options.prng_key(key), options.batch_shape(batch_size)
-    return _sample(buffer, key, gamma, options.scalar("beta", beta), shape, n_step, uniform)
+    beta, uniform = options.scalar("beta", beta), options.switch("uniform", uniform)
+    return _sample(buffer, key, gamma, beta, shape, n_step, uniform)
 
 
-def transitions(buffer: Buffer, index: Draw | Index, *, n_step: int = 1, gamma: Any = None) -> Batch:
+def transitions(
+    buffer: Buffer, index: Draw | Index, *, n_step: int = 1, gamma: Any = None
+) -> Batch:
     """Reads up to `n_step` steps from each index, as one transition.
 
     A read stops early at an episode's end, a break or the newest transition, and `steps` says how
@@ -108,14 +121,14 @@ def _transitions(
         probability = jnp.where(start.live, chosen.probability, 0)
     return Batch(
         obs=observations.read(start.env, obs_slot, step, start.live),
-        action=ring.read(buffer._action, start.env, start.slot),
+        action=buffer._action.read(start.env, start.slot),
         reward=reward,
         discount=discount,
         terminated=terminated,
         truncated=(taken & rows.truncated).any(0),
         steps=steps,
         next_obs=observations.read(start.env, next_slot, step + steps, start.live),
-        extras=ring.read(buffer._extras, start.env, start.slot),
+        extras=buffer._extras.read(start.env, start.slot),
         index=index,
         valid=start.live,
         weight=weight,

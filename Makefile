@@ -1,0 +1,35 @@
+# Each target sets up what it needs in $(VENV). All it takes is Python 3.11 or later, and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-core lint bench
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/dqn.py
+
+test: $(VENV)/has-test $(VENV)/has-examples
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# Leaves out the examples, whose environments hold JAX back to an older version.
+test-core: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not examples"
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/has-benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"jaxreplay needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+.NOTPARALLEL:

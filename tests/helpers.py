@@ -1,0 +1,57 @@
+"""Small buffers written out by hand, read back through the public functions."""
+
+import math
+
+import jax
+import numpy as np
+
+import jaxreplay as jrp
+
+KEY = jax.random.key(0)
+
+
+def step(obs, next_obs, reward=0.0, terminated=False, truncated=False, **fields):
+    return jrp.Transition(obs, 0, reward, terminated, truncated, next_obs).replace(**fields)
+
+
+def path(start, stop):
+    """The steps start→start + 1, ..., stop - 1→stop."""
+    return [step(t, t + 1) for t in range(start, stop)]
+
+
+def filled(steps, capacity=16, **options):
+    buffer = jrp.init(steps[0], capacity, **{"min_episode_length": 1, **options})
+    for each in steps:
+        buffer = jrp.add(buffer, each)
+    return buffer
+
+
+def held(buffer):
+    """The index of every transition in a small buffer, in the order of their `obs`."""
+    batch = jrp.sample(buffer, KEY, 512, uniform=True)
+    names = np.stack(jax.tree.leaves(batch.index), axis=1)
+    _, rows = np.unique(names, axis=0, return_index=True)
+    assert len(rows) == jrp.size(buffer)
+    newest_value = np.asarray(jax.tree.leaves(batch.obs)[0]).reshape(512, -1)[rows, -1]
+    return pick(batch.index, rows[np.argsort(newest_value, kind="stable")])
+
+
+def contents(buffer, **options):
+    return jax.device_get(jrp.transitions(buffer, held(buffer), **options))
+
+
+def pick(tree, rows):
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], tree)
+
+
+def assert_frequencies(counts, probabilities):
+    """A chi-square test that a right sampler fails about once in a million seeds."""
+    counts, probabilities = np.asarray(counts, float), np.asarray(probabilities, float)
+    possible = probabilities > 0
+    assert not counts[~possible].any()
+    expected = counts.sum() * probabilities[possible] / probabilities.sum()
+    assert expected.min() >= 5
+    statistic = ((counts[possible] - expected) ** 2 / expected).sum()
+    freedom = max(len(expected) - 1, 1)
+    spread = 2 / (9 * freedom)  # Wilson and Hilferty's approximation of the quantile
+    assert statistic < freedom * (1 - spread + 4.75 * math.sqrt(spread)) ** 3

@@ -1,0 +1,95 @@
+"""A replay buffer in plain Python: an unbounded log that keeps every observation whole."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+
+@dataclasses.dataclass
+class Entry:
+    name: int  # unique, and stored in the real buffer's extras
+    env: int
+    position: int  # in its environment's log
+    frames: list  # the episode's observations up to and including `obs`
+    action: int
+    reward: np.ndarray
+    terminated: bool
+    truncated: bool
+    next_obs: np.ndarray
+
+    @property
+    def ends(self):
+        return self.terminated or self.truncated
+
+    @property
+    def is_first(self):
+        return len(self.frames) == 1
+
+
+class Model:
+    def __init__(self, capacity, num_envs, min_episode_length=1, stack=None, padding="zeros"):
+        self.length = math.ceil(capacity / num_envs)
+        # The documented room for observations: one a step, and one more an episode.
+        self.room = self.length + 1 + math.ceil((self.length - 1) / min_episode_length)
+        self.stack, self.padding = stack, padding
+        self.logs = [[] for _ in range(num_envs)]
+        self.oldest = [0] * num_envs
+        self.entries = {}
+        self.overwritten = self.evicted = self.breaks = 0
+
+    def add(self, env, name, obs, action, reward, terminated, truncated, next_obs):
+        log, frames = self.logs[env], [obs]
+        if self.held(env) and not log[-1].ends:
+            if np.array_equal(log[-1].next_obs, obs):
+                frames = [*log[-1].frames, obs]
+            else:
+                log[-1].truncated = True
+                self.breaks += 1
+        entry = Entry(name, env, len(log), frames, action, reward, terminated, truncated, next_obs)
+        log.append(entry)
+        self.entries[name] = entry
+        if len(self.held(env)) > self.length:
+            self.oldest[env] += 1
+            self.overwritten += 1
+        while self._observations(env) > self.room:
+            self.oldest[env] += 1
+            self.evicted += 1
+
+    def clear(self):
+        self.oldest = [len(log) for log in self.logs]
+
+    def held(self, env):
+        return self.logs[env][self.oldest[env] :]
+
+    def names(self):
+        return {entry.name for env in range(len(self.logs)) for entry in self.held(env)}
+
+    def read(self, name, n_step, gamma):
+        first = self.entries[name]
+        taken = []
+        for entry in self.logs[first.env][first.position : first.position + n_step]:
+            taken.append(entry)
+            if entry.ends:
+                break
+        last = taken[-1]
+        return {
+            "obs": self.stacked(first.frames),
+            "action": first.action,
+            "reward": sum(gamma**k * entry.reward for k, entry in enumerate(taken)),
+            "discount": np.full_like(first.reward, 0 if last.terminated else gamma ** len(taken)),
+            "terminated": last.terminated,
+            "truncated": last.truncated,
+            "steps": len(taken),
+            "next_obs": self.stacked([*last.frames, last.next_obs]),
+        }
+
+    def stacked(self, frames):
+        if self.stack is None:
+            return frames[-1]
+        pad = frames[0] if self.padding == "repeat" else np.zeros_like(frames[0])
+        return np.stack(([pad] * self.stack + frames)[-self.stack :])
+
+    def _observations(self, env):
+        held = self.held(env)
+        return len(held) + 1 + sum(entry.is_first for entry in held[1:])

@@ -1,0 +1,52 @@
+"""The code in the README and the manual runs, and the package works from its wheel."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
+EXTRAS = ["chex", "flashbax", "gymnax", "hypothesis", "matplotlib", "optax", "rlax", "tqdm"]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def test_the_quickstart_runs_from_the_wheel_without_extras(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    assert (site / "jaxreplay" / "py.typed").exists()
+
+    quickstart = python_blocks(ROOT / "README.md")[0]
+    hide_extras = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))"
+    run = subprocess.run(
+        [sys.executable, "-c", f"{hide_extras}\n{quickstart}\nprint(jrp.__file__)"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    *printed, location = run.stdout.splitlines()
+    assert printed == re.findall(r"^print\(.*\)  # (.*)$", quickstart, re.MULTILINE)
+    assert Path(location).is_relative_to(site)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_prints_what_it_says(page, capsys):
+    code = "\n".join(python_blocks(page))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+    promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert promised
+    assert capsys.readouterr().out.splitlines() == promised

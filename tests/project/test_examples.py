@@ -1,0 +1,27 @@
+"""The examples learn."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.examples
+
+
+def scores(name, tmp_path, *flags):
+    """Runs an example, and returns the number that ends each line it prints."""
+    command = [sys.executable, EXAMPLES / f"{name}.py", *flags]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    return [float(score) for score in re.findall(r" (-?\d+\.\d+)$", run.stdout, re.MULTILINE)]
+
+
+def test_dqn_solves_cartpole(tmp_path):
+    returns = scores("dqn", tmp_path)
+    assert len(returns) == 4
+    assert sorted(returns)[1] >= 400

@@ -1,0 +1,108 @@
+"""Random histories of masks, ends, breaks and clears, played into a buffer and the model alike."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from hypothesis import strategies as st
+
+import jaxreplay as jrp
+from tests.model import Model
+
+EVENTS = ("step", "masked", "terminated", "truncated", "both", "break")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    capacity: int
+    num_envs: int
+    min_episode_length: int = 1
+    stack: int | None = None
+    padding: str = "zeros"
+    n_step: int = 1
+    reward_shape: tuple = ()
+
+    def __str__(self):
+        return "-".join(map(str, dataclasses.astuple(self)))
+
+    def buffer(self, **options):
+        obs = np.zeros(2, np.int32)
+        return jrp.init(
+            jrp.Transition(obs, 0, np.zeros(self.reward_shape), False, False, obs, extras=0),
+            self.capacity,
+            num_envs=self.num_envs,
+            min_episode_length=self.min_episode_length,
+            frame_stack=self.stack and jrp.FrameStack(self.stack, padding=self.padding),
+            **options,
+        )
+
+    def model(self):
+        return Model(
+            self.capacity, self.num_envs, self.min_episode_length, self.stack, self.padding
+        )
+
+
+@st.composite
+def scripts(draw, num_envs, max_steps=40, clears=True):
+    """Lists whose items are "clear", or one event for each environment."""
+    plain = ("step",) * draw(st.sampled_from([0, 4, 20]))
+    events = st.tuples(*[st.sampled_from(plain + EVENTS)] * num_envs)
+    length = draw(st.integers(1, max_steps))
+    script = draw(st.lists(events, min_size=length, max_size=length))
+    if clears and draw(st.integers(0, 3)) == 0:
+        script.insert(draw(st.integers(0, length)), "clear")
+    return script
+
+
+def random_script(seed, steps, num_envs):
+    rng = np.random.default_rng(seed)
+    return rng.choice(("step",) * 8 + EVENTS, (steps, num_envs)).tolist()
+
+
+class World:
+    """Turns events into batched transitions, and tells the model about each."""
+
+    def __init__(self, setup):
+        self.setup, self.model = setup, setup.model()
+        self.rng = np.random.default_rng(0)
+        self.obs = [self.frame() for _ in range(setup.num_envs)]
+        self.count = 0
+
+    def frame(self):
+        # Few values, so that an episode sometimes starts where the last one ended.
+        return self.rng.integers(1, 5, 2, np.int32)
+
+    def step(self, events):
+        rows = [self._step_one(env, event) for env, event in enumerate(events)]
+        mask = np.array([event != "masked" for event in events])
+        return stack(rows), mask
+
+    def play(self, buffer, events, **options):
+        if events == "clear":
+            self.model.clear()
+            return jrp.clear(buffer)
+        step, mask = self.step(events)
+        return jrp.add(buffer, step, mask=mask, **options)
+
+    def _step_one(self, env, event):
+        self.count += 1
+        obs = self.frame() if event in ("break", "masked") else self.obs[env]
+        reward = self.rng.integers(-8, 9, self.setup.reward_shape).astype(np.float32)
+        flags = event in ("terminated", "both"), event in ("truncated", "both")
+        fields = obs, int(self.rng.integers(100)), reward, *flags, self.frame()
+        if event == "masked":
+            return jrp.Transition(obs, -1, reward * np.nan, True, True, obs, extras=-1)
+        self.model.add(env, self.count, *fields)
+        self.obs[env] = self.frame() if any(flags) else fields[-1]
+        return jrp.Transition(*fields, extras=self.count)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def recorded(setup, seed, steps):
+    """Returns `[steps, num_envs]` transitions, their mask, and the model after them."""
+    world = World(setup)
+    script = random_script(seed, steps, setup.num_envs)
+    return *stack([world.step(events) for events in script]), world.model

@@ -1,0 +1,53 @@
+"""When is `obs` the previous `next_obs`?"""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import contents, filled, step
+
+
+def ulps_above(value, count, dtype=np.float32):
+    value = dtype(value)
+    for _ in range(count):
+        value = np.nextafter(value, dtype(np.inf))
+    return value
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "breaks"),
+    [
+        (np.float32(1), ulps_above(1, 4), 0),
+        (np.float32(1), ulps_above(1, 5), 1),
+        (ulps_above(-3, 4), np.float32(-3), 0),
+        (ulps_above(-3, 5), np.float32(-3), 1),
+        (np.float32(0.0), np.float32(-0.0), 0),
+        (np.float32(1), np.float32(-1), 1),
+        (np.float32(2), np.float32(-2), 1),
+        (np.float32(0), np.float32(1e-30), 1),
+        (np.float32("nan"), -np.float32("nan"), 0),
+        (np.float32("nan"), np.float32(1), 1),
+        (np.float32("inf"), np.float32("inf"), 0),
+        (np.float32("inf"), np.finfo(np.float32).max, 1),
+        (np.float16(1), ulps_above(1, 1, np.float16), 1),
+        (np.float16("nan"), np.float16("nan"), 0),
+        (jnp.bfloat16(1), jnp.bfloat16(1 + 2**-7), 1),
+        (jnp.float8_e4m3fn(1), jnp.float8_e4m3fn(1), 0),
+        (np.int32(2**30), np.int32(2**30 + 1), 1),
+        (np.complex64(1j), np.complex64(2j), 1),
+    ],
+)
+def test_tolerance(earlier, later, breaks):
+    assert jrp.stats(filled([step(earlier, earlier), step(later, later)])).breaks == breaks
+
+
+def test_the_earlier_of_two_close_values_is_kept():
+    batch = contents(filled([step(0.0, 1.0), step(ulps_above(1, 2), 2.0)]))
+    assert batch.next_obs[0] == batch.obs[1] == 1
+
+
+def test_one_element_of_one_leaf_makes_a_break():
+    first = {"a": np.zeros(3), "b": np.zeros((4, 4), np.uint8)}
+    second = {"a": np.zeros(3), "b": np.eye(4, k=3, dtype=np.uint8)}
+    assert jrp.stats(filled([step(first, first), step(second, second)])).breaks == 1

@@ -1,0 +1,59 @@
+"""Counters near their limits. These tests set private state, since getting there takes hours."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.storage import ring
+from jaxreplay.storage.rows import MAX_STEP
+from tests.helpers import contents, filled, held, path, step
+
+
+def with_lap(buffer, lap):
+    return buffer.replace(_streams=buffer._streams.replace(lap=jnp.array([lap], jnp.uint32)))
+
+
+@pytest.mark.parametrize("lap", [2**29 - 1, 2**30 - 1, 2**31 - 1, 2**32 - 2])
+def test_indices_live_and_die_across_a_wrapping_lap(lap):
+    buffer = with_lap(filled(path(0, 4), capacity=4), lap)
+    for t in range(4, 16):
+        index = held(buffer)
+        buffer = jrp.add(buffer, step(t, t + 1))
+        batch = jrp.transitions(buffer, index, n_step=2, gamma=1)
+        assert batch.valid.tolist() == [False, True, True, True]
+        assert batch.next_obs.tolist() == [0, t - 1, t, t + 1]
+
+
+def test_an_index_stays_dead_after_2_to_the_32_adds():
+    buffer = filled(path(0, 4), capacity=4)
+    assert not jrp.transitions(with_lap(buffer, 1 + 2**30), held(buffer)).valid.any()
+
+
+def test_counts_carry_past_32_bits():
+    buffer = filled(path(0, 2), capacity=2)
+    nearly_full = jnp.full_like(buffer._counts.low, np.uint32(2**32 - 1))
+    buffer = buffer.replace(_counts=buffer._counts.replace(low=nearly_full))
+    for _ in range(1025):
+        buffer = jrp.add(buffer, step(0, 1))
+    stats = jrp.stats(buffer)
+    assert float(stats.overwritten) == float(stats.breaks) == 2**32 + 1024
+
+
+def test_an_endless_episode_keeps_its_stacks():
+    buffer = filled(path(1, 4), capacity=4, frame_stack=jrp.FrameStack(3))
+    buffer = buffer.replace(_episode_steps=jnp.array([MAX_STEP - 1], jnp.int32))
+    for each in path(4, 9):
+        buffer = jrp.add(buffer, each)
+    batch = contents(buffer, n_step=2, gamma=1)
+    assert batch.obs.tolist() == [[3, 4, 5], [4, 5, 6], [5, 6, 7], [6, 7, 8]]
+    assert batch.next_obs[0].tolist() == [5, 6, 7]
+    assert not (batch.terminated | batch.truncated).any()
+
+
+def test_slot_arithmetic_in_the_longest_ring():
+    length = 2**31 - 2
+    for slot in (0, 1, length - 1):
+        for steps in (0, 1, length - 1, length):
+            assert ring.forward(jnp.int32(slot), steps, length) == (slot + steps) % length
+            assert ring.backward(jnp.int32(slot), steps, length) == (slot - steps) % length

@@ -1,0 +1,85 @@
+"""The buffer against an unbounded Python log."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxreplay as jrp
+from tests.helpers import KEY
+from tests.scripts import Setup, World, recorded, scripts
+
+SETUPS = [
+    Setup(1, 1),
+    Setup(4, 2, min_episode_length=16, stack=2, n_step=5),
+    Setup(5, 1, n_step=3),
+    Setup(10, 3, n_step=2, reward_shape=(2,)),
+    Setup(14, 2, min_episode_length=3, n_step=4),
+    Setup(9, 1, min_episode_length=100, stack=1, n_step=2),
+    Setup(12, 2, stack=3, padding="repeat", n_step=3),
+    Setup(16, 2, min_episode_length=4, stack=4, n_step=3),
+    Setup(5, 1, min_episode_length=2, stack=5, padding="repeat", n_step=7),
+]
+
+
+def assert_rows_match(batch, model, n_step, gamma):
+    batch = jax.device_get(batch)
+    for name, row in zip(*np.unique(batch.extras, return_index=True), strict=True):
+        if batch.valid[row]:
+            for field, expected in model.read(name, n_step, gamma).items():
+                np.testing.assert_array_equal(getattr(batch, field)[row], expected, field)
+
+
+def assert_stats_match(buffer, model):
+    stats = jax.device_get(jrp.stats(buffer))
+    assert stats.sizes.tolist() == [len(model.held(env)) for env in range(len(model.logs))]
+    counts = stats.overwritten, stats.evicted, stats.breaks, stats.refused
+    assert counts == (model.overwritten, model.evicted, model.breaks, 0)
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+@given(data=st.data(), gamma=st.sampled_from([0.5, 1.0, 0.0]))
+def test_every_read_matches_the_log(setup, data, gamma):
+    world, buffer, earlier = World(setup), setup.buffer(), []
+    model, read = world.model, {"n_step": setup.n_step, "gamma": gamma}
+    for events in data.draw(scripts(setup.num_envs)):
+        buffer = world.play(buffer, events)
+        batch = jax.device_get(jrp.sample(buffer, KEY, 512, **read))
+        assert set(batch.extras[batch.valid]) == model.names()
+        assert batch.valid.all() == bool(model.names())
+        assert_rows_match(batch, model, **read)
+        assert_stats_match(buffer, model)
+        earlier.append(batch)
+
+    for old in earlier:
+        again = jax.device_get(jrp.transitions(buffer, old.index, **read))
+        np.testing.assert_array_equal(again.valid, np.isin(old.extras, list(model.names())))
+        np.testing.assert_array_equal(again.extras, old.extras * again.valid)
+        assert_rows_match(again, model, **read)
+
+
+@pytest.mark.parametrize("setup", SETUPS[::2], ids=str)
+@pytest.mark.parametrize("steps", [3, 50])
+def test_extend_equals_repeated_add(setup, steps):
+    transitions, mask, model = recorded(setup, seed=steps, steps=steps)
+    one_by_one = setup.buffer()
+    for t in range(steps):
+        step = jax.tree.map(lambda leaf, t=t: leaf[t], transitions)
+        one_by_one = jrp.add(one_by_one, step, mask=mask[t])
+    at_once = jrp.extend(setup.buffer(), transitions, mask=mask)
+    chex.assert_trees_all_equal(at_once, one_by_one)
+    assert_stats_match(at_once, model)
+
+
+@pytest.mark.parametrize("capacity", [4, 7, 12])
+@pytest.mark.parametrize("shortest", [1, 2, 5])
+@given(extra_steps=st.lists(st.integers(0, 2), min_size=8, max_size=20))
+def test_long_enough_episodes_fill_the_buffer(capacity, shortest, extra_steps):
+    setup = Setup(capacity, 1, min_episode_length=shortest, stack=3)
+    world, buffer = World(setup), setup.buffer()
+    for extra in extra_steps:
+        for event in ["step"] * (shortest + extra - 1) + ["truncated"]:
+            buffer = world.play(buffer, [event])
+            assert int(jrp.size(buffer)) == min(world.count, capacity)

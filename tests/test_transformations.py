@@ -1,0 +1,95 @@
+"""Every function gives the same result under jit, scan, vmap and shard_map."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+import jaxreplay as jrp
+from tests.helpers import KEY, pick
+from tests.scripts import Setup, recorded, stack
+
+SETUP = Setup(16, 2, min_episode_length=4, stack=3, n_step=3)
+DATA = [recorded(SETUP, seed, steps=20)[:2] for seed in range(2)]
+KEYS = jax.random.split(KEY)
+GAMMAS = jnp.array([0.5, 0.25])
+
+
+def use_everything(data, key, gamma):
+    steps, mask = data
+    buffer = jrp.extend(SETUP.buffer(), steps, mask=mask)
+    chosen = jrp.draw(buffer, key, (2, 8), beta=gamma)
+    buffer = jrp.add(buffer, jax.tree.map(lambda x: x[0], steps), mask=mask[0])
+    return (
+        jrp.transitions(buffer, chosen, n_step=SETUP.n_step, gamma=gamma),
+        jrp.sample(buffer, key, 8, gamma=gamma),
+        jrp.stats(buffer),
+        jrp.can_sample(buffer, 12),
+        jrp.size(jrp.clear(buffer)),
+    )
+
+
+@pytest.fixture(scope="module")
+def one_by_one():
+    return stack([use_everything(*args) for args in zip(DATA, KEYS, GAMMAS, strict=True)])
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    def test_same_result(self):
+        args = DATA[0], KEY, 0.5
+        chex.assert_trees_all_equal(self.variant(use_everything)(*args), use_everything(*args))
+
+
+def test_vmap(one_by_one):
+    chex.assert_trees_all_equal(jax.vmap(use_everything)(stack(DATA), KEYS, GAMMAS), one_by_one)
+
+
+def test_scan(one_by_one):
+    scanned = jax.lax.map(lambda x: use_everything(*x), (stack(DATA), KEYS, GAMMAS))
+    chex.assert_trees_all_equal(scanned, one_by_one)
+
+
+def test_shard_map(one_by_one):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    mesh, spec = Mesh(np.array(jax.devices()[:2]), "agents"), PartitionSpec("agents")
+    sharded = jax.shard_map(jax.vmap(use_everything), mesh=mesh, in_specs=spec, out_specs=spec)
+    result = jax.jit(sharded)(stack(DATA), KEYS, GAMMAS)
+    chex.assert_trees_all_equal(jax.device_get(result), one_by_one)
+
+
+def test_a_growing_buffer_and_schedules_trace_once():
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def train_step(buffer, step, mask, gamma, beta):
+        buffer = jrp.add(buffer, step, mask=mask)
+        return buffer, jrp.sample(buffer, KEY, 4, n_step=2, gamma=gamma, beta=beta)
+
+    buffer = SETUP.buffer()
+    for t in range(20):
+        buffer, batch = train_step(buffer, *pick(DATA[0], t), 1 - t / 40, t / 20)
+        if t == 10:
+            buffer = jrp.clear(buffer)
+    assert batch.valid.all()
+    chex.assert_trees_all_equal_shapes_and_dtypes(buffer, SETUP.buffer())
+
+
+def test_legacy_and_typed_keys_agree():
+    buffer = jrp.extend(SETUP.buffer(), DATA[0][0], mask=DATA[0][1])
+    typed = jrp.sample(buffer, jax.random.key(3), 8)
+    chex.assert_trees_all_equal(jrp.sample(buffer, jax.random.PRNGKey(3), 8), typed)
+    assert jrp.sample(buffer, jax.random.key(3, impl="rbg"), 8).valid.all()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators(platform):
+    def flat(*args):
+        return jax.tree.leaves(use_everything(jax.tree.unflatten(structure, args), KEY, 0.5))
+
+    leaves, structure = jax.tree.flatten(DATA[0])
+    assert jax.export.export(jax.jit(flat), platforms=[platform])(*leaves).platforms == (platform,)
