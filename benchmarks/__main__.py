@@ -7,9 +7,9 @@ from importlib.metadata import version
 
 import jax
 
-from benchmarks import gae, uniform
+from benchmarks import gae, prioritized, uniform
 
-SUITES = {"uniform": uniform.run, "gae": gae.run}
+SUITES = {"uniform": uniform.run, "prioritized": prioritized.run, "gae": gae.run}
 
 
 def main() -> None:

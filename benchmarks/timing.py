@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 ROUNDS = 15
 
@@ -57,18 +58,18 @@ def time_calls(function: Callable[..., Any], *args: Any, calls: int) -> Timer:
 def time_cycles(cycle: Callable[..., tuple[Any, Any]], state: Any, inputs: Any) -> Timer:
     """Times `state, batch = cycle(state, x, key)` over `inputs`, in one donated scan.
 
-    Each batch goes whole into the carry, behind a barrier, so all of it is computed every step.
+    Each batch is folded whole into the carry, so all of it must be computed in every step.
     Every run has new keys, so that it does not find the last run's rows in the cache.
     """
     first = jax.tree.map(lambda x: x[0], inputs)
     shapes = jax.eval_shape(cycle, state, first, jax.random.key(0))[1]
-    carry = state, jax.tree.map(lambda s: jax.numpy.zeros(s.shape, s.dtype), shapes)
+    carry = state, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
     steps = len(jax.tree.leaves(inputs)[0])
     seeds = itertools.count()
 
     def step(carry: Any, x: Any) -> tuple[Any, None]:
         state, batch = cycle(carry[0], *x)
-        return (state, jax.lax.optimization_barrier(batch)), None
+        return (state, jax.tree.map(jnp.maximum, carry[1], batch)), None
 
     run = jax.jit(lambda carry, xs: jax.lax.scan(step, carry, xs)[0], donate_argnums=0)
 

@@ -10,13 +10,16 @@ from jaxreplay.checks import options
 from jaxreplay.checks.transitions import describe_example
 from jaxreplay.compiling import jit_write
 from jaxreplay.frame_stack import FrameStack, stacked_leaves
+from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import PyTree, Stats, Transition
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations, slots_for, window_for
+from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.ring import Rings
 from jaxreplay.storage.rows import MAX_STEP, Rows
 from jaxreplay.storage.state import Buffer, check_buffer
 from jaxreplay.storage.streams import Streams
+from jaxreplay.storage.tree import leaves_for
 
 
 def init(
@@ -25,6 +28,7 @@ def init(
     *,
     num_envs: int | None = None,
     frame_stack: FrameStack | None = None,
+    priority: Prioritized | None = None,
     min_episode_length: int | None = None,
 ) -> Buffer:
     """Allocates an empty buffer.
@@ -36,6 +40,7 @@ def init(
             Each environment keeps its newest. Its observations must fit in 2**31 - 1 slots.
         num_envs: The length of the leading axis in `add`. None means there is no such axis.
         frame_stack: Makes reads return stacks of frames.
+        priority: Makes draws proportional to priorities, which `update_priorities` sets.
         min_episode_length: Sizes the observation store, since an episode takes one more
             observation than it has steps. The buffer fills to `capacity` whenever episodes are
             at least this long; shorter ones evict old transitions early. With 1 it always fills,
@@ -58,6 +63,8 @@ def init(
         min_episode_length = 1 if frame_stack is None and _bytes(spec.obs) < 1024 else 16
     window = window_for(length, options.whole_number("min_episode_length", min_episode_length))
     _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * envs)
+    if priority is not None:
+        priority = _check_priority(priority, length, envs)
     return Buffer(
         _streams=Streams.empty(envs, length),
         _rows=Rows.allocate(spec.reward, envs, length),
@@ -66,6 +73,7 @@ def init(
         _extras=Rings.allocate(spec.extras, envs, length),
         _episode_steps=jnp.zeros(envs, jnp.int32),
         _counts=Counts.zeros(envs),
+        _priorities=None if priority is None else Priorities.allocate(priority, envs, length),
         _has_env_axis=num_envs is not None,
     )
 
@@ -116,7 +124,7 @@ def stats(buffer: Buffer) -> Stats:
 def clear(buffer: Buffer, *, donate: bool = False) -> Buffer:
     """Returns the buffer emptied. Every index dies, and the next step begins an episode.
 
-    The counts in `stats` go on. `donate` is as in `add`.
+    New priorities start from 1 again, while the counts in `stats` go on. `donate` is as in `add`.
 
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
@@ -147,6 +155,7 @@ def _clear(buffer: Buffer) -> Buffer:
     return buffer.replace(
         _streams=buffer._streams.retire(buffer._streams.size),
         _episode_steps=jnp.zeros_like(buffer._episode_steps),
+        _priorities=buffer._priorities and buffer._priorities.cleared(),
     )
 
 
@@ -167,6 +176,19 @@ def _check_frame_stack(frame_stack: Any, obs: PyTree, length: int, num_envs: int
             f"capacity leaves each environment {length} transitions, too few for a frame_stack of "
             f"{frame_stack.size}. Raise capacity to at least {frame_stack.size * num_envs}."
         )
+
+
+def _check_priority(priority: Any, length: int, num_envs: int) -> Prioritized:
+    if not isinstance(priority, Prioritized):
+        raise TypeError(
+            f"priority must be a Prioritized, such as Prioritized(alpha=0.6), got {priority!r}."
+        )
+    if (leaves := leaves_for(length)[0] * num_envs) > options.INT32_MAX:
+        raise ValueError(
+            f"capacity {length * num_envs:,} needs a priority tree of {leaves:,} leaves, and an "
+            f"int32 index can address 2**31 - 1. Lower capacity."
+        )
+    return Prioritized(**{name: options.scalar(name, x) for name, x in vars(priority).items()})
 
 
 def _check_addressable(capacity: int, observation_slots: int) -> None:

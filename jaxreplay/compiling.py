@@ -1,10 +1,9 @@
-"""Helpers that steer how JAX traces and XLA compiles."""
+"""Helpers that make the public functions behave alike under every JAX transformation."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxreplay.checks import options
 from jaxreplay.records import PyTree
@@ -18,20 +17,6 @@ def jit_write(write: Callable[..., Any]) -> Callable[..., Any]:
         return (donating if options.switch("donate", donate) else copying)(*args)
 
     return dispatch
-
-
-def materialize(array: jax.Array) -> jax.Array:
-    """Returns `array`, computed once: XLA will not fuse or repeat its computation in its users."""
-    return jax.lax.platform_dependent(
-        array, cpu=_through_scatter, default=jax.lax.optimization_barrier
-    )
-
-
-def _through_scatter(array: jax.Array) -> jax.Array:
-    # On a CPU, JAX 0.10 drops barriers before it fuses. It keeps a scatter that writes nothing.
-    nowhere, zero = jnp.array([-1, -1], jnp.int32), jnp.zeros((), array.dtype)
-    flat = array.ravel().at[nowhere].set(zero, mode="drop", wrap_negative_indices=False)
-    return flat.reshape(array.shape)
 
 
 def vary_with(carry: PyTree, inputs: PyTree) -> PyTree:

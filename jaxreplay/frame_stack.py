@@ -153,15 +153,14 @@ def _conform_frame(obs: PyTree, like: PyTree, axes: arrays.Axes) -> PyTree:
 
 @functools.partial(jax.jit, static_argnames="batch_dims")
 def _reset(frame_stack: FrameStack, obs: PyTree, batch_dims: int) -> PyTree:
-    def first_stack(frame: jax.Array) -> jax.Array:
+    def first_stack(frame: jax.Array, stacked: bool) -> jax.Array:
+        if not stacked:
+            return frame
         pad = frame if frame_stack.padding == "repeat" else jnp.zeros_like(frame)
         frames = jnp.stack([pad] * (frame_stack.size - 1) + [frame], batch_dims)
         return arrange(frame_stack, frames, batch_dims)
 
-    chosen = stacked_leaves(frame_stack, obs, batch_dims)
-    return jax.tree.map(
-        lambda frame, stacked: first_stack(frame) if stacked else frame, obs, chosen
-    )
+    return jax.tree.map(first_stack, obs, stacked_leaves(frame_stack, obs, batch_dims))
 
 
 @jax.jit

@@ -116,7 +116,7 @@ class Stats(struct.PyTreeNode):
         overwritten: Transitions that made way for a newer one in a full environment.
         evicted: Transitions dropped early, since episodes were shorter than `min_episode_length`.
         breaks: Steps whose `obs` was not the previous `next_obs`, though no flag was set.
-        refused: Traced input that would have raised an error had it been concrete.
+        refused: NaN or infinite priorities, and steps with a traced integer out of its range.
     """
 
     sizes: jax.Array

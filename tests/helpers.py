@@ -8,6 +8,7 @@ import numpy as np
 import jaxreplay as jrp
 
 KEY = jax.random.key(0)
+PLAIN = jrp.Prioritized(alpha=1, epsilon=0)
 
 
 def step(obs, next_obs, reward=0.0, terminated=False, truncated=False, **fields):
@@ -24,6 +25,17 @@ def filled(steps, capacity=16, **options):
     for each in steps:
         buffer = jrp.add(buffer, each)
     return buffer
+
+
+def with_priorities(priorities, options=PLAIN, num_envs=1, capacity=None):
+    """A buffer whose transition with `obs` i has the i-th priority."""
+    obs = np.arange(len(priorities)).reshape(num_envs, -1).T
+    priority, zeros = np.asarray(priorities)[obs], np.zeros_like(obs)
+    steps = jrp.Transition(obs, zeros, zeros, zeros, zeros, obs + 1)
+    if num_envs == 1:
+        num_envs, (steps, priority) = None, pick((steps, priority), np.s_[:, 0])
+    buffer = jrp.init(step(0, 0), capacity or obs.size, num_envs=num_envs, priority=options)
+    return jrp.extend(buffer, steps, priority=priority)
 
 
 def held(buffer):

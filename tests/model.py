@@ -17,6 +17,7 @@ class Entry:
     terminated: bool
     truncated: bool
     next_obs: np.ndarray
+    priority: float = 1.0
 
     @property
     def ends(self):
@@ -36,7 +37,8 @@ class Model:
         self.logs = [[] for _ in range(num_envs)]
         self.oldest = [0] * num_envs
         self.entries = {}
-        self.overwritten = self.evicted = self.breaks = 0
+        self.overwritten = self.evicted = self.breaks = self.refused = 0
+        self.largest = 1.0
 
     def add(self, env, name, obs, action, reward, terminated, truncated, next_obs):
         log, frames = self.logs[env], [obs]
@@ -47,6 +49,7 @@ class Model:
                 log[-1].truncated = True
                 self.breaks += 1
         entry = Entry(name, env, len(log), frames, action, reward, terminated, truncated, next_obs)
+        entry.priority = self.largest
         log.append(entry)
         self.entries[name] = entry
         if len(self.held(env)) > self.length:
@@ -58,6 +61,24 @@ class Model:
 
     def clear(self):
         self.oldest = [len(log) for log in self.logs]
+        self.largest = 1.0
+
+    def prioritize(self, names, priorities, new=False):
+        """One call's priorities, for held transitions or for those that were just added."""
+        held, largest_before, winners = self.names(), self.largest, {}
+        for name, priority in zip(names, priorities, strict=True):
+            if name in held and math.isfinite(priority):
+                winners[name] = max(abs(priority), winners.get(name, 0))
+            elif name in held:
+                self.refused += 1
+                winners.update({name: largest_before} if new else {})
+        for name, priority in winners.items():
+            self.entries[name].priority = priority
+            self.largest = max(self.largest, priority)
+
+    def chances(self, alpha):
+        masses = {name: self.entries[name].priority ** alpha for name in self.names()}
+        return {name: mass / sum(masses.values()) for name, mass in masses.items() if mass}
 
     def held(self, env):
         return self.logs[env][self.oldest[env] :]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxreplay as jrp
-from tests.helpers import KEY
+from tests.helpers import KEY, PLAIN, pick
 from tests.scripts import Setup, World, recorded, scripts
 
 SETUPS = [
@@ -36,7 +36,7 @@ def assert_stats_match(buffer, model):
     stats = jax.device_get(jrp.stats(buffer))
     assert stats.sizes.tolist() == [len(model.held(env)) for env in range(len(model.logs))]
     counts = stats.overwritten, stats.evicted, stats.breaks, stats.refused
-    assert counts == (model.overwritten, model.evicted, model.breaks, 0)
+    assert counts == (model.overwritten, model.evicted, model.breaks, model.refused)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
@@ -60,15 +60,48 @@ def test_every_read_matches_the_log(setup, data, gamma):
         assert_rows_match(again, model, **read)
 
 
+@pytest.mark.parametrize("setup", [*SETUPS[:2], *SETUPS[6:8], Setup(36, 2, 2, n_step=2)], ids=str)
+@given(data=st.data(), seed=st.integers(0, 100))
+def test_priorities_match_the_log(setup, data, seed):
+    world, rng, earlier = World(setup), np.random.default_rng(seed), []
+    model, read = world.model, {"n_step": setup.n_step, "gamma": 0.5}
+    buffer = setup.buffer(priority=jrp.Prioritized(alpha=0.5, epsilon=0))
+
+    def priorities(count):
+        return rng.choice([0, 0.25, 1, -2, 3, 4, np.nan, np.inf], count)
+
+    for events in data.draw(scripts(setup.num_envs)):
+        if events == "clear" or rng.random() < 0.5:
+            buffer = world.play(buffer, events)
+        else:
+            (step, mask), priority = world.step(events), priorities(setup.num_envs)
+            buffer = jrp.add(buffer, step, mask=mask, priority=priority)
+            model.prioritize(step.extras, priority, new=True)
+        if earlier:
+            old, priority = pick(earlier[rng.integers(len(earlier))], np.s_[:4]), priorities(4)
+            buffer = jrp.update_priorities(buffer, old.index, priority)
+            model.prioritize(old.extras, priority)
+        # Stratified, so this many rows reach every transition that has mass.
+        batch, chances = jax.device_get(jrp.sample(buffer, KEY, 512, **read)), model.chances(0.5)
+        assert set(batch.extras[batch.valid]) == set(chances)
+        assert batch.valid.all() == bool(chances)
+        expected = [chances.get(name, 0) for name in batch.extras]
+        np.testing.assert_allclose(batch.probability, expected, rtol=1e-5)
+        assert_rows_match(batch, model, **read)
+        assert_stats_match(buffer, model)
+        earlier.append(batch)
+
+
 @pytest.mark.parametrize("setup", SETUPS[::2], ids=str)
 @pytest.mark.parametrize("steps", [3, 50])
 def test_extend_equals_repeated_add(setup, steps):
     transitions, mask, model = recorded(setup, seed=steps, steps=steps)
-    one_by_one = setup.buffer()
+    priority = np.random.default_rng(0).choice([0.5, 2, 3, np.nan], mask.shape)
+    model.refused = (np.isnan(priority) & mask).sum()
+    one_by_one = empty = setup.buffer(priority=PLAIN)
     for t in range(steps):
-        step = jax.tree.map(lambda leaf, t=t: leaf[t], transitions)
-        one_by_one = jrp.add(one_by_one, step, mask=mask[t])
-    at_once = jrp.extend(setup.buffer(), transitions, mask=mask)
+        one_by_one = jrp.add(one_by_one, pick(transitions, t), mask=mask[t], priority=priority[t])
+    at_once = jrp.extend(empty, transitions, mask=mask, priority=priority)
     chex.assert_trees_all_equal(at_once, one_by_one)
     assert_stats_match(at_once, model)
 

@@ -1,29 +1,41 @@
-"""A donated step's temporary memory does not grow with capacity."""
+"""A donated step copies no large array, and its temporary memory does not grow with capacity."""
 
+import functools
+
+import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxreplay as jrp
 from tests.helpers import KEY, step
 
-ENVS = 4
 EXAMPLE = step(jnp.zeros(17), jnp.zeros(17), action=jnp.zeros(6), extras={"logp": 0.0})
-OPTIONS = {
-    "plain": {},
-    "evicting": {"min_episode_length": 8},
-    "stacked": {"frame_stack": jrp.FrameStack(4)},
-}
+PLAIN = {"num_envs": 4}
+STACKED = {"num_envs": 4, "frame_stack": jrp.FrameStack(4)}
+PRIORITIZED = {"num_envs": 4, "priority": jrp.Prioritized()}
+EVERYTHING = STACKED | PRIORITIZED
+ONE_ENV = EVERYTHING | {"num_envs": None}
+NETWORK = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(1)])
+OPTIMIZER = optax.adam(1e-3)
 
 
 def batched(tree, size):
+    if size is None:
+        return tree
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), tree)
+
+
+def sample(buffer, key, **options):
+    return jrp.sample(buffer, key, 32, n_step=3, gamma=0.9, beta=0.4, **options)
 
 
 def add_then_sample(buffer, inputs):
     transition, mask, key = inputs
     buffer = jrp.add(buffer, transition, mask=mask)
-    return buffer, jrp.sample(buffer, key, 32, n_step=3, gamma=0.9)
+    return buffer, sample(buffer, key)
 
 
 def add_twice_then_sample(buffer, inputs):
@@ -35,31 +47,93 @@ def extend_then_sample(buffer, inputs):
     return add_then_sample(jrp.extend(buffer, batched(inputs[0], 3)), inputs)
 
 
-def temporary_bytes(cycle, transformations, capacity, options):
-    buffer = jax.eval_shape(lambda: jrp.init(EXAMPLE, capacity, num_envs=ENVS, **options))
-    inputs = batched(EXAMPLE, ENVS), jnp.ones(ENVS, bool), KEY
+def sample_then_add(buffer, inputs):
+    transition, mask, key = inputs
+    buffer, batch = jrp.finish_reads(buffer, sample(buffer, key))
+    return jrp.add(buffer, transition, mask=mask), batch
+
+
+def learn(buffer, batch):
+    """A real loss, whose priorities do not depend on the weights."""
+
+    def value(params, obs):
+        return NETWORK.apply(params, obs.reshape(32, -1))[:, 0]
+
+    def loss(params):
+        target = batch.reward + batch.discount * value(params, batch.next_obs)
+        td_error = jax.lax.stop_gradient(target) - value(params, batch.obs)
+        return jnp.mean(batch.weight * td_error**2), td_error
+
+    params = NETWORK.init(KEY, batch.obs.reshape(32, -1))
+    grads, td_error = jax.grad(loss, has_aux=True)(params)
+    with jax.numpy_dtype_promotion("standard"):  # Optax relies on it
+        updates, _ = OPTIMIZER.update(grads, OPTIMIZER.init(params))
+    return jrp.update_priorities(buffer, batch.index, td_error), (updates, batch.probability)
+
+
+def usual_step(buffer, inputs):
+    return learn(*add_then_sample(buffer, inputs))
+
+
+def two_updates(buffer, inputs):
+    buffer, first = usual_step(buffer, inputs)
+    buffer, second = learn(buffer, sample(buffer, jax.random.fold_in(inputs[2], 1), uniform=True))
+    return buffer, (first, second)
+
+
+def sample_add_update(buffer, inputs):
+    return learn(*sample_then_add(buffer, inputs))
+
+
+def prepare(cycle, transformations, capacity, options):
+    buffer = jax.eval_shape(lambda: jrp.init(EXAMPLE, capacity, **options))
+    inputs = *batched((EXAMPLE, jnp.array(True)), options["num_envs"]), KEY
     if "scan" in transformations:
-        inputs = batched(inputs, 5)
-        cycle = jax.tree_util.Partial(jax.lax.scan, cycle)
+        inputs, cycle = batched(inputs, 5), functools.partial(jax.lax.scan, cycle)
     if "vmap" in transformations:
         buffer = jax.eval_shape(lambda b: batched(b, 3), buffer)
         inputs, cycle = batched(inputs, 3), jax.vmap(cycle)
-    compiled = jax.jit(cycle, donate_argnums=0).lower(buffer, inputs).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    return jax.jit(cycle, donate_argnums=0), buffer, inputs
 
 
-def assert_flat(cycle, transformations, options):
-    small, large = (temporary_bytes(cycle, transformations, n, options) for n in (2**14, 2**20))
-    assert large <= small + 1024
+def temporary_bytes(jitted, *args):
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("transformations", ["alone", "scan", "vmap", "vmap of scan"])
-def test_add_then_sample(transformations, options):
-    assert_flat(add_then_sample, transformations, options)
+@pytest.mark.parametrize(
+    ("cycle", "options"),
+    [
+        (add_then_sample, PLAIN),
+        (add_then_sample, STACKED),
+        (usual_step, PRIORITIZED),
+        (usual_step, PRIORITIZED | {"num_envs": None}),
+    ],
+    ids=["plain", "stacked", "prioritized", "one environment"],
+)
+def test_temporary_memory_is_flat_in_capacity(cycle, options, transformations):
+    small, large = (prepare(cycle, transformations, n, options) for n in (2**14, 2**20))
+    assert temporary_bytes(*large) <= temporary_bytes(*small) + 1024
+    jrp.testing.assert_in_place(*large)
 
 
-@pytest.mark.parametrize("cycle", [add_twice_then_sample, extend_then_sample])
-@pytest.mark.parametrize("transformations", ["alone", "vmap of scan"])
-def test_several_writes_in_one_step(cycle, transformations):
-    assert_flat(cycle, transformations, OPTIONS["stacked"])
+@pytest.mark.parametrize(
+    ("transformations", "options"),
+    [("alone", ONE_ENV), ("vmap of scan", EVERYTHING)],
+    ids=["one environment", "vmap of scan"],
+)
+@pytest.mark.parametrize(
+    "cycle", [add_twice_then_sample, extend_then_sample, two_updates, sample_add_update]
+)
+def test_other_orders_of_reads_and_writes(cycle, transformations, options):
+    prepared = prepare(cycle, transformations, 2**24, options)
+    jrp.testing.assert_in_place(*prepared)
+    assert temporary_bytes(*prepared) < 2**21  # far less than any ring
+
+
+def test_finish_reads_changes_nothing():
+    buffer = jrp.add(jrp.init(EXAMPLE, 64, **EVERYTHING), batched(EXAMPLE, 4))
+    reads = sample(buffer, KEY), jnp.zeros(0), jnp.float32("inf"), 3
+    chex.assert_trees_all_equal(jax.jit(jrp.finish_reads)(buffer, reads), (buffer, reads))
+    assert jrp.finish_reads(buffer, reads)[0] is buffer
+    assert jax.jit(jrp.finish_reads)(buffer, KEY)[1] == KEY

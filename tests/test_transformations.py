@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
-from tests.helpers import KEY, pick
+from tests.helpers import KEY, PLAIN, pick
 from tests.scripts import Setup, recorded, stack
 
 SETUP = Setup(16, 2, min_episode_length=4, stack=3, n_step=3)
@@ -19,12 +19,15 @@ GAMMAS = jnp.array([0.5, 0.25])
 
 def use_everything(data, key, gamma):
     steps, mask = data
-    buffer = jrp.extend(SETUP.buffer(), steps, mask=mask)
+    buffer = jrp.extend(SETUP.buffer(priority=PLAIN), steps, mask=mask)
     chosen = jrp.draw(buffer, key, (2, 8), beta=gamma)
+    buffer, chosen = jrp.finish_reads(buffer, chosen)
+    buffer = jrp.update_priorities(buffer, chosen, jnp.arange(16).reshape(2, 8))
     buffer = jrp.add(buffer, jax.tree.map(lambda x: x[0], steps), mask=mask[0])
     return (
         jrp.transitions(buffer, chosen, n_step=SETUP.n_step, gamma=gamma),
-        jrp.sample(buffer, key, 8, gamma=gamma),
+        jrp.sample(buffer, key, 8, gamma=gamma, uniform=True),
+        jrp.draw(buffer, key, 8, beta=0).probability,
         jrp.stats(buffer),
         jrp.can_sample(buffer, 12),
         jrp.size(jrp.clear(buffer)),
@@ -70,13 +73,13 @@ def test_a_growing_buffer_and_schedules_trace_once():
         buffer = jrp.add(buffer, step, mask=mask)
         return buffer, jrp.sample(buffer, KEY, 4, n_step=2, gamma=gamma, beta=beta)
 
-    buffer = SETUP.buffer()
+    buffer = empty = SETUP.buffer(priority=PLAIN)
     for t in range(20):
         buffer, batch = train_step(buffer, *pick(DATA[0], t), 1 - t / 40, t / 20)
         if t == 10:
             buffer = jrp.clear(buffer)
     assert batch.valid.all()
-    chex.assert_trees_all_equal_shapes_and_dtypes(buffer, SETUP.buffer())
+    chex.assert_trees_all_equal_shapes_and_dtypes(buffer, empty)
 
 
 def test_legacy_and_typed_keys_agree():

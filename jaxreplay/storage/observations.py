@@ -66,7 +66,12 @@ class Observations(struct.PyTreeNode):
         """Stores `next_obs`, after `obs` where an episode `begins`. Also returns `obs`'s slot."""
         obs_slot = ring.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
         next_slot = ring.forward(obs_slot, where.astype(jnp.int32), self.slots)
-        frames = self.frames.write(obs_slot, obs, begins).write(next_slot, next_obs, where)
+        both = jax.tree.map(
+            lambda *pair: jnp.stack(pair, axis=1),
+            (obs_slot, obs, begins),
+            (next_slot, next_obs, where),
+        )
+        frames = self.frames.write(*both)
         newest = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(where, range(1, new.ndim)), new, old),
             next_obs,

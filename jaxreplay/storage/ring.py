@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.compiling import materialize
 from jaxreplay.records import PyTree
+from jaxreplay.xla import put, take
 
 
 def forward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
@@ -45,24 +45,14 @@ class Rings(struct.PyTreeNode):
         return jnp.expand_dims(env, range(env.ndim, slot.ndim)) * (self.length + 1) + slot
 
     def write_address(self, slot: jax.Array, where: jax.Array) -> jax.Array:
-        """One address per environment; out of range, so that a write drops it, unless `where`."""
+        """Addresses for `[num_envs, ...]` slots; unless `where`, one that a write drops."""
         return jnp.where(where, self.address(jnp.arange(len(slot), dtype=jnp.int32), slot), -1)
 
     def read(self, env: jax.Array, slot: jax.Array) -> PyTree:
-        # Fused into the gather, the address arithmetic would keep cache misses from overlapping.
-        address = materialize(self.address(env, slot))
-        return jax.tree.map(
-            lambda x: x.at[address].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            self.items,
-        )
+        address = self.address(env, slot)
+        return jax.tree.map(lambda x: take(x, address), self.items)
 
     def write(self, slot: jax.Array, items: PyTree, where: jax.Array) -> Self:
-        """Writes one item per environment, in those that `where` picks."""
-        # A dropped write stays in place under vmap, where lax.cond would copy.
+        """Writes the items that `where` picks. Both it and `slot` are `[num_envs, ...]`."""
         address = self.write_address(slot, where)
-        written = jax.tree.map(
-            lambda x, item: x.at[address].set(item, mode="drop", wrap_negative_indices=False),
-            self.items,
-            items,
-        )
-        return self.replace(items=written)
+        return self.replace(items=jax.tree.map(lambda x, y: put(x, address, y), self.items, items))

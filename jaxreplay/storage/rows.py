@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.storage.ring import Rings
+from jaxreplay.xla import put
 
 # Step numbers stop here, to share a word with the flags.
 MAX_STEP = 2**29 - 1
@@ -58,6 +59,6 @@ class Rows(struct.PyTreeNode):
 
     def truncate(self, slot: jax.Array, where: jax.Array) -> Self:
         """Sets `truncated` on one row per environment, which must not have it yet."""
-        status = self.words.items.at[self.words.write_address(slot, where), _STATUS]
-        items = status.add(_TRUNCATED, mode="drop", wrap_negative_indices=False)
+        address = self.words.write_address(slot, where)
+        items = put(self.words.items, address, jnp.full_like(slot, _TRUNCATED), _STATUS, "add")
         return self.replace(words=self.words.replace(items=items))

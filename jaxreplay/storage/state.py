@@ -1,17 +1,16 @@
-"""The buffer: its parts, and how one step is written to them."""
+"""The buffer: a pytree of its parts."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.records import Transition
-from jaxreplay.storage import ring
+from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations
+from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.ring import Rings
-from jaxreplay.storage.rows import MAX_STEP, Row, Rows
+from jaxreplay.storage.rows import Rows
 from jaxreplay.storage.streams import Streams
 
 
@@ -25,6 +24,7 @@ class Buffer(struct.PyTreeNode):
     _extras: Rings
     _episode_steps: jax.Array  # steps in each running episode; 0 if the last one has ended
     _counts: Counts
+    _priorities: Priorities | None
     _has_env_axis: bool = struct.field(pytree_node=False)
 
     @property
@@ -57,54 +57,12 @@ def transition_spec(buffer: Buffer) -> Transition:
     return Transition(obs, action, buffer._rows.reward_spec, flag, flag, obs, extras)
 
 
-def write_step(buffer: Buffer, step: Transition, mask: jax.Array, fits: jax.Array) -> Buffer:
-    """Writes leaves `[num_envs, ...]` where `mask` is set, refusing rows that do not `fit`."""
-    streams, observations = buffer._streams, buffer._observations
-    keep, refused = mask & fits, mask & ~fits
-    running = buffer._episode_steps > 0
-    continues = keep & running & observations.ends_with(step.obs)
-    begins = keep & ~continues
-    # A refused step leaves a gap, which no later step may bridge.
-    interrupted = running & mask & ~continues
-
-    overwritten = (keep & (streams.size == streams.length)).astype(jnp.int32)
-    appended = keep.astype(jnp.int32) + begins.astype(jnp.int32)
-    retired = jnp.maximum(overwritten, _count_expiring(buffer, appended))
-    streams = streams.retire(retired)
-    # The slot now depends on the rows read above, which lets XLA write them in place.
-    slot = streams.head
-
-    observations, obs_slot = observations.append(step.obs, step.next_obs, begins, keep)
-    number = jnp.where(continues, buffer._episode_steps, 0)
-    rows = buffer._rows.truncate(ring.backward(slot, 1, streams.length), interrupted)
-    rows = rows.write(
-        slot, Row(obs_slot, number, step.terminated, step.truncated, step.reward), keep
-    )
-    ends = step.terminated | step.truncated | refused
-    episode_steps = jnp.where(ends, 0, jnp.minimum(number + 1, MAX_STEP))
-    return buffer.replace(
-        _streams=streams.grow(keep),
-        _rows=rows,
-        _observations=observations,
-        _action=buffer._action.write(slot, step.action, keep),
-        _extras=buffer._extras.write(slot, step.extras, keep),
-        _episode_steps=jnp.where(mask, episode_steps, buffer._episode_steps),
-        _counts=buffer._counts.add(
-            overwritten=overwritten,
-            evicted=retired - overwritten,
-            breaks=interrupted & keep,
-            refused=refused,
-        ),
-    )
-
-
-def _count_expiring(buffer: Buffer, appended: jax.Array) -> jax.Array:
-    """How many transitions lose their observation to `appended` new ones: two at most."""
-    streams, observations = buffer._streams, buffer._observations
-    if observations.window >= 2 * streams.length:
-        return jnp.zeros_like(appended)
-    offset = jnp.arange(2, dtype=jnp.int32)[:, None]
-    envs = streams.envs[None]
-    oldest = buffer._rows.read(envs, streams.slot_at(envs, offset))
-    expiring = (offset < streams.size[None]) & observations.expires(oldest.obs_slot, appended)
-    return expiring.sum(0, dtype=jnp.int32)
+def large_arrays(buffer: Buffer) -> dict[str, PyTree]:
+    """The arrays that grow with capacity, under the names that users know them by."""
+    return {
+        "obs": buffer._observations.frames.items,
+        "action": buffer._action.items,
+        "extras": buffer._extras.items,
+        "reward and flags": buffer._rows.words.items,
+        "priority tree": buffer._priorities and buffer._priorities.tree.levels,
+    }

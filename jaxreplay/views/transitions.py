@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.checks import options
+from jaxreplay.checks.index import as_index
 from jaxreplay.records import Batch, Draw, Index
-from jaxreplay.sampling.draw import draw
+from jaxreplay.sampling.draw import Request, check_request
 from jaxreplay.storage import ring
 from jaxreplay.storage.rows import Row
 from jaxreplay.storage.state import Buffer, check_buffer
@@ -25,6 +26,7 @@ def sample(
     gamma: Any = None,
     beta: Any = 1.0,
     uniform: bool = False,
+    normalize: bool = True,
 ) -> Batch:
     """Returns a random batch: `draw`, then `transitions`, which describe the options.
 
@@ -39,9 +41,8 @@ def sample(
     """
     check_buffer(buffer)
     n_step, gamma = _check_horizon(buffer, n_step, gamma)
-    key, shape = options.prng_key(key), options.batch_shape(batch_size)
-    beta, uniform = options.scalar("beta", beta), options.switch("uniform", uniform)
-    return _sample(buffer, key, gamma, beta, shape, n_step, uniform)
+    request = check_request(key, batch_size, beta, uniform, normalize)
+    return _sample(buffer, request, gamma, n_step)
 
 
 def transitions(
@@ -71,10 +72,7 @@ def transitions(
         (2, 1.5, 0.25, 2)
     """
     check_buffer(buffer)
-    if not isinstance(index, Draw | Index):
-        raise TypeError(
-            f"index must be a Draw or an Index, such as batch.index, got {type(index).__name__}."
-        )
+    as_index(index)
     n_step, gamma = _check_horizon(buffer, n_step, gamma)
     return _transitions(buffer, index, gamma, n_step)
 
@@ -88,24 +86,16 @@ def _check_horizon(buffer: Buffer, n_step: Any, gamma: Any) -> tuple[int, Any]:
     return min(n_step, buffer._streams.length), gamma
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "n_step", "uniform"))
-def _sample(
-    buffer: Buffer,
-    key: jax.Array,
-    gamma: jax.Array | None,
-    beta: jax.Array,
-    shape: tuple[int, ...],
-    n_step: int,
-    uniform: bool,
-) -> Batch:
-    return _transitions(buffer, draw(buffer, key, shape, beta=beta, uniform=uniform), gamma, n_step)
+@functools.partial(jax.jit, static_argnames="n_step")
+def _sample(buffer: Buffer, request: Request, gamma: jax.Array | None, n_step: int) -> Batch:
+    return _transitions(buffer, request.draw_from(buffer), gamma, n_step)
 
 
 @functools.partial(jax.jit, static_argnames="n_step")
 def _transitions(
     buffer: Buffer, chosen: Draw | Index, gamma: jax.Array | None, n_step: int
 ) -> Batch:
-    index = chosen.index if isinstance(chosen, Draw) else chosen
+    index = as_index(chosen)
     start = buffer._streams.locate(index)
     rows, taken = _read_ahead(buffer, start, n_step)
     steps = taken.sum(0, dtype=jnp.int32)

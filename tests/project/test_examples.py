@@ -25,3 +25,8 @@ def test_dqn_solves_cartpole(tmp_path):
     returns = scores("dqn", tmp_path)
     assert len(returns) == 4
     assert sorted(returns)[1] >= 400
+
+
+def test_rainbow_beats_a_random_policy(tmp_path):
+    random, agent = scores("rainbow", tmp_path, "--steps", "3000")
+    assert agent > 5 * random

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.sampling.uniform import random_below
+from jaxreplay.sampling.bits import expand, random_below
 from tests.helpers import KEY, assert_frequencies, filled, path, step
 
 
@@ -44,6 +44,6 @@ def test_members_get_batches_of_their_own():
 
 @pytest.mark.parametrize("limit", [1, 3, 2**16 + 1, 3 * 2**29, 2**31 - 1])
 def test_random_integers_use_all_64_bits(limit):
-    high, low = jax.random.bits(KEY, (2, 1000), jnp.uint32).tolist()
+    high, low = (expand(seed, 1000).tolist() for seed in jax.random.bits(KEY, (2, 2), jnp.uint32))
     expected = [((h << 32) + lo) * limit >> 64 for h, lo in zip(high, low, strict=True)]
     assert random_below(KEY, (1000,), jnp.int32(limit)).tolist() == expected

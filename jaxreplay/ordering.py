@@ -1,0 +1,37 @@
+"""Reading before writing in one compiled step, without a copy of the buffer."""
+
+from typing import TypeVar
+
+import jax
+
+from jaxreplay.storage.state import Buffer, check_buffer
+from jaxreplay.xla import after, materialize
+
+Reads = TypeVar("Reads")
+
+
+def finish_reads(buffer: Buffer, reads: Reads) -> tuple[Buffer, Reads]:
+    """Returns both unchanged, but ordered: `reads` is complete before the next write to `buffer`.
+
+    In a compiled step that samples and then adds, XLA cannot tell that the read comes first, and
+    copies the whole buffer. Put this between the two, and go on with both of its results. A step
+    that adds, samples and then updates that batch's priorities does not need it.
+
+    Args:
+        buffer: The buffer that was read.
+        reads: Any pytree of all that was read from it, such as a batch or a tuple of batches.
+
+    Example:
+        >>> def sample_then_add(buffer, key, step):
+        ...     buffer, batch = jrp.finish_reads(buffer, jrp.sample(buffer, key, 32))
+        ...     return jrp.add(buffer, step), batch
+        >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
+        >>> compiled = jax.jit(sample_then_add, donate_argnums=0)
+        >>> jrp.testing.assert_in_place(compiled, jrp.init(step, 1000), jax.random.key(0), step)
+    """
+    check_buffer(buffer)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((buffer, reads))):
+        return buffer, reads  # calls from Python run in order anyway
+    reads = jax.tree.map(lambda x: materialize(x) if isinstance(x, jax.Array) else x, reads)
+    done = [leaf for leaf in jax.tree.leaves(reads) if isinstance(leaf, jax.Array)]
+    return after(buffer, done), reads

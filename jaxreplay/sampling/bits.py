@@ -1,0 +1,47 @@
+"""Random numbers made from raw 32-bit words."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+
+def expand(seed: jax.Array, count: int) -> jax.Array:
+    """Hashes two random words into `count`, far faster than Threefry would make them.
+
+    Each word is exactly uniform, and independent of those from another seed.
+    """
+    return scramble(scramble(jnp.arange(count, dtype=jnp.uint32) ^ seed[0]) + seed[1])
+
+
+def random_below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array) -> jax.Array:
+    """Integers in `[0, limit)`, as `floor(limit * u)` for a 64-bit fraction u.
+
+    With 32 bits, some of a billion slots would be a quarter more likely than others.
+    """
+    seeds = jax.random.bits(key, (2, 2), jnp.uint32)
+    high, low = (expand(seed, math.prod(shape)).reshape(shape) for seed in seeds)
+    scale = limit.astype(jnp.uint32)
+    fraction = high * scale
+    carry = fraction + high_word(low, scale) < fraction
+    return (high_word(high, scale) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def open_fraction(words: jax.Array) -> jax.Array:
+    """Floats strictly between 0 and 1."""
+    return ((words >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The top 32 bits of `a * b`. On JAX 0.10, `lax.mulhi` does not compile inside `shard_map`."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
+
+
+def scramble(words: jax.Array) -> jax.Array:
+    """A one-to-one hash, with MurmurHash3's constants: each input bit flips half of the output."""
+    words = (words ^ (words >> 16)) * jnp.uint32(0x85EBCA6B)
+    words = (words ^ (words >> 13)) * jnp.uint32(0xC2B2AE35)
+    return words ^ (words >> 16)

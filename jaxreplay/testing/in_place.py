@@ -1,0 +1,115 @@
+"""Finding hidden copies of a buffer in a user's compiled step."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxreplay.storage.state import Buffer, large_arrays
+from jaxreplay.testing.hlo import find_copies
+
+_NO_DONATION = (
+    "no donation. Compile the step with jax.jit(step, donate_argnums=...), naming the argument "
+    "that holds the buffer."
+)
+_COND = (
+    "lax.cond under vmap, or jnp.where over the buffer, which builds both outcomes whole. Write in "
+    "every step, and leave environments out with mask=."
+)
+_READ_BEFORE_WRITE = (
+    "a read before a write, or an older buffer that is still in use. Add before you sample, or put "
+    "`buffer, batch = jaxreplay.finish_reads(buffer, batch)` between the two."
+)
+
+
+def assert_in_place(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    donate_argnums: int | Sequence[int] | None = None,
+    **kwargs: Any,
+) -> None:
+    """Compiles `fn(*args, **kwargs)`, and fails if it would copy a buffer's storage or priorities.
+
+    Nothing is run, allocated or donated, so any array may be a `jax.ShapeDtypeStruct`, as from
+    `jax.eval_shape`. The verdict holds for the default backend and the installed JAX.
+
+    Args:
+        fn: Your step, from `jax.jit` with the donation you really use.
+        *args: Its arguments. Every `Buffer` in them is watched, however deeply it is nested.
+        donate_argnums: For an `fn` that is not jitted, such as a scan's body: what to donate.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        AssertionError: Names each leaf that is copied, its size, and the likely cause.
+
+    Example:
+        >>> step = jrp.Transition(jnp.zeros(17), 0, 1.0, False, False, jnp.ones(17))
+        >>> buffer = jax.eval_shape(lambda: jrp.init(step, 10**6))
+        >>> jrp.testing.assert_in_place(jrp.add, buffer, step, donate_argnums=0)
+        >>> jrp.testing.assert_in_place(jrp.add, buffer, step)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: add copies a buffer:
+          args[0]: obs, 129.7 MiB
+        ...
+        Likely cause: no donation. ...
+    """
+    jitted: Any = fn
+    if not hasattr(fn, "lower"):
+        jitted = jax.jit(fn, donate_argnums=donate_argnums)
+    elif donate_argnums is not None:
+        raise TypeError("fn is jitted, so its own donation is checked: leave out donate_argnums.")
+    lowered = jitted.lower(*args, **kwargs)
+    names = dict(_watched(lowered.args_info))
+    if not names:
+        raise ValueError(
+            "There is no Buffer among the arguments. If fn makes its own buffer, check the step "
+            "that it scans instead."
+        )
+    compiled = lowered.compile()
+    # Unused arguments have no sharding, and are no parameters of the compiled program.
+    shardings = jax.tree.leaves(compiled.input_shardings, is_leaf=lambda node: node is None)
+    infos = jax.tree.leaves(lowered.args_info, is_leaf=lambda node: node is None)
+    used = [info for info, sharding in zip(infos, shardings, strict=True) if sharding is not None]
+    watched = [number for number, info in enumerate(used) if id(info) in names]
+    copies = find_copies(compiled.as_text(), watched)
+    if not copies:
+        return
+
+    lines, causes = [], []
+    for number in sorted(copies, key=lambda number: -_bytes(used[number])):
+        info = used[number]
+        lines.append(f"  {names[id(info)]}, {_readable(_bytes(info))}")
+        causes.append(_likely_cause(info.donated, copies[number]))
+    lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
+    raise AssertionError("\n".join([f"{getattr(fn, '__name__', 'fn')} copies a buffer:", *lines]))
+
+
+def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
+    """The identity of each large array among the arguments, and a name for it."""
+    for kind, tree in zip(("args", "kwargs"), args_info, strict=True):
+        for path, node in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Buffer)):
+            if isinstance(node, Buffer):
+                for part, arrays in large_arrays(node).items():
+                    for inner, info in jax.tree.leaves_with_path(arrays):
+                        where, leaf = jax.tree_util.keystr(path), jax.tree_util.keystr(inner)
+                        yield id(info), f"{kind}{where}: {part}{leaf}"
+
+
+def _likely_cause(donated: bool, operations: set[str]) -> str:
+    if not donated:
+        return _NO_DONATION
+    return _COND if "select" in operations else _READ_BEFORE_WRITE
+
+
+def _bytes(info: Any) -> int:
+    return math.prod(info.shape) * info.dtype.itemsize
+
+
+def _readable(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"

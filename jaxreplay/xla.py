@@ -1,0 +1,75 @@
+"""Reads, writes and barriers in the forms that XLA compiles well: in place, and computed once."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.records import PyTree
+
+_DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+_NOWHERE = np.array([-1, -1], np.int32)
+
+
+def materialize(array: jax.Array) -> jax.Array:
+    """Returns `array`, computed once: XLA will not fuse or repeat its computation in its users."""
+    return jax.lax.platform_dependent(
+        array, cpu=_through_scatter, default=jax.lax.optimization_barrier
+    )
+
+
+def take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """`array[rows]`, as a gather that XLA fuses with nothing. Rows out of range are clipped.
+
+    On a CPU, a fused gather recomputes its addresses, which keeps cache misses from overlapping.
+    """
+    item = array.shape[1:]
+    # This is the form that XLA brings gathers to, so it adds no reshape to fuse with.
+    axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
+    taken = jax.lax.gather(array, materialize(rows.reshape(-1, 1)), axes, (1, *item), mode="clip")
+    return materialize(taken).reshape(rows.shape + item)
+
+
+def put(
+    array: jax.Array,
+    rows: jax.Array,
+    values: jax.Array,
+    columns: jax.Array | int | None = None,
+    how: Literal["set", "add", "max"] = "set",
+) -> jax.Array:
+    """Writes `values` to `array[rows]`, or `array[rows, columns]`, dropping negative rows.
+
+    A dropped write stays in place under `vmap`, where `lax.cond` would copy.
+    """
+    at = [rows] if columns is None else [rows, jnp.broadcast_to(columns, rows.shape)]
+    at = [index.ravel() for index in at]
+    values = values.reshape(rows.size, *values.shape[rows.ndim :])
+    if rows.size == 1:
+        # XLA turns a one-row scatter into a read and a write, and then copies the whole array.
+        at = [jnp.pad(index, (0, 1), constant_values=-1) for index in at]
+        values = jnp.concatenate([values, values])
+    return getattr(array.at[tuple(at)], how)(values, **_DROP)
+
+
+def after(tree: PyTree, earlier: PyTree) -> PyTree:
+    """Returns `tree`, which XLA now takes to depend on every array in `earlier`."""
+    arrays = [array for array in jax.tree.leaves(earlier) if array.size]
+    if not arrays:
+        return tree
+    probes = [array[(0,) * array.ndim] == jnp.zeros((), array.dtype) for array in arrays]
+    # Either way these rows are out of range, but XLA cannot know it.
+    nowhere = materialize(jnp.where(jnp.stack(probes).any(), _NOWHERE, _NOWHERE - 1))
+    return jax.tree.map(lambda array: _write_nothing(array, nowhere), tree)
+
+
+def _through_scatter(array: jax.Array) -> jax.Array:
+    # On a CPU, JAX 0.10 drops barriers before it fuses. It keeps a scatter that writes nothing.
+    return _write_nothing(jnp.atleast_1d(array), _NOWHERE).reshape(array.shape)
+
+
+def _write_nothing(array: jax.Array, nowhere: jax.Array | np.ndarray) -> jax.Array:
+    if not array.size:
+        return array
+    zero = jnp.zeros((), array.dtype)
+    return array.at[nowhere].set(zero, **_DROP)

@@ -1,0 +1,118 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.testing import assert_in_place
+from tests.helpers import KEY, step
+from tests.scripts import stack
+
+OBS = {"pixels": jnp.zeros((8, 8), jnp.uint8), "speed": jnp.zeros(6)}
+STEP = step(OBS, OBS, action=jnp.zeros(6))
+
+
+def shapes(capacity=2**20):
+    return jax.eval_shape(lambda: jrp.init(STEP, capacity, priority=jrp.Prioritized()))
+
+
+def add_then_sample(buffer, key, transition):
+    buffer = jrp.add(buffer, transition)
+    return buffer, jrp.sample(buffer, key, 32)
+
+
+def sample_then_add(buffer, key, transition):
+    return jrp.add(buffer, transition), jrp.sample(buffer, key, 32)
+
+
+def failure(*args, **kwargs):
+    with pytest.raises(AssertionError) as caught:
+        assert_in_place(*args, **kwargs)
+    assert str(caught.value).count("Likely cause") == 1
+    return str(caught.value)
+
+
+def test_no_donation():
+    for undonated in (add_then_sample, jax.jit(add_then_sample)):
+        message = failure(undonated, shapes(), KEY, STEP)
+        assert "args[0]: obs['pixels'], 128 MiB" in message
+        assert "no donation" in message
+    assert_in_place(jax.jit(add_then_sample, donate_argnums=0), shapes(), KEY, STEP)
+    assert_in_place(add_then_sample, shapes(), KEY, STEP, donate_argnums=0)
+
+
+def test_a_read_before_a_write():
+    message = failure(sample_then_add, shapes(), KEY, STEP, donate_argnums=0)
+    assert "obs['pixels'], 128 MiB" in message
+    assert "a read before a write" in message
+
+
+def test_a_copy_inside_a_scan():
+    def run(cycle, buffer, keys):
+        return jax.lax.scan(lambda buffer, key: cycle(buffer, key, STEP), buffer, keys)
+
+    arguments = shapes(), jax.random.split(KEY, 4)
+    message = failure(functools.partial(run, sample_then_add), *arguments, donate_argnums=0)
+    assert "a read before a write" in message
+    assert_in_place(functools.partial(run, add_then_sample), *arguments, donate_argnums=0)
+
+
+def test_cond_under_vmap():
+    def with_cond(buffer, transition, wanted):
+        return jax.lax.cond(wanted, jrp.add, lambda buffer, _: buffer, buffer, transition)
+
+    def with_mask(buffer, transition, wanted):
+        return jrp.add(buffer, transition, mask=wanted)
+
+    buffers = jax.tree.map(lambda s: jax.ShapeDtypeStruct((2, *s.shape), s.dtype), shapes())
+    arguments = buffers, stack([STEP] * 2), jnp.ones(2, bool)
+    message = failure(jax.vmap(with_cond), *arguments, donate_argnums=0)
+    assert "obs['pixels'], 256 MiB" in message
+    assert "cond under vmap" in message
+    assert_in_place(jax.vmap(with_mask), *arguments, donate_argnums=0)
+
+
+def test_names_only_the_leaf_that_is_copied():
+    def reads_actions_early(buffer, index, transition):
+        return jrp.add(buffer, transition), jrp.transitions(buffer, index).action
+
+    index = jax.eval_shape(lambda buffer: jrp.draw(buffer, KEY, 8), shapes())
+    message = failure(reads_actions_early, shapes(), index, STEP, donate_argnums=0)
+    assert "action, 24 MiB" in message
+    assert "obs" not in message
+
+
+def test_nested_keyword_static_and_unused_arguments():
+    @functools.partial(jax.jit, static_argnums=0, donate_argnames="state")
+    def train(cycle, unused, nothing, *, state):
+        buffer, batch = cycle(state["replay"], KEY, STEP)
+        return {"replay": buffer, "params": state["params"] * batch.weight.mean()}
+
+    state = {"params": jax.ShapeDtypeStruct((2**20 + 1, 6), jnp.float32), "replay": shapes()}
+    assert_in_place(train, add_then_sample, jnp.ones(3), None, state=state)
+    message = failure(train, sample_then_add, jnp.ones(3), None, state=state)
+    assert "kwargs['state']['replay']: priority tree[0], 4 MiB" in message
+
+
+def test_reading_needs_no_donation():
+    assert_in_place(lambda buffer: jrp.sample(buffer, KEY, 32), shapes())
+
+
+@pytest.mark.parametrize("capacity", [3, 32, 10**9])
+def test_any_size_without_allocating(capacity):
+    assert_in_place(add_then_sample, shapes(capacity), KEY, STEP, donate_argnums=0)
+    assert "obs['pixels']" in failure(add_then_sample, shapes(capacity), KEY, STEP)
+
+
+def test_a_real_buffer_is_not_consumed():
+    buffer = jrp.init(STEP, 100)
+    assert_in_place(add_then_sample, buffer, KEY, STEP, donate_argnums=0)
+    assert jrp.size(buffer) == 0
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="no Buffer"):
+        assert_in_place(lambda x: x + 1, 1.0)
+    with pytest.raises(TypeError, match="donate_argnums"):
+        assert_in_place(jax.jit(jrp.clear), shapes(), donate_argnums=0)
