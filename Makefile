@@ -3,17 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-core lint bench
+.PHONY: demo test test-examples lint bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
-test: $(VENV)/has-test $(VENV)/has-examples
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
-
-# Leaves out the examples, whose environments hold JAX back to an older version.
-test-core: $(VENV)/has-test
+test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not examples"
+
+# Trains every example. Their environments hold JAX back to an older version.
+test-examples: $(VENV)/has-test $(VENV)/has-examples
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m examples
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -7,9 +7,14 @@ from importlib.metadata import version
 
 import jax
 
-from benchmarks import gae, prioritized, uniform
+from benchmarks import gae, prioritized, sequences, uniform
 
-SUITES = {"uniform": uniform.run, "prioritized": prioritized.run, "gae": gae.run}
+SUITES = {
+    "uniform": uniform.run,
+    "prioritized": prioritized.run,
+    "sequences": sequences.run,
+    "gae": gae.run,
+}
 
 
 def main() -> None:

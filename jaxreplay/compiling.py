@@ -9,9 +9,9 @@ from jaxreplay.checks import options
 from jaxreplay.records import PyTree
 
 
-def jit_write(write: Callable[..., Any]) -> Callable[..., Any]:
+def jit_write(write: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """Compiles a write, adding the keyword `donate`, which gives up its first argument."""
-    copying, donating = jax.jit(write), jax.jit(write, donate_argnums=0)
+    copying, donating = jax.jit(write, **settings), jax.jit(write, donate_argnums=0, **settings)
 
     def dispatch(*args: Any, donate: bool) -> Any:
         return (donating if options.switch("donate", donate) else copying)(*args)

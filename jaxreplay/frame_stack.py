@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import arrays, options
 from jaxreplay.records import PyTree
+from jaxreplay.xla import select
 
 
 @jax.tree_util.register_static
@@ -179,13 +180,9 @@ def _push(
         kept = jax.lax.slice_in_dim(old, frame.shape[axis], None, axis=axis)
         return jnp.concatenate([kept, frame], axis)
 
-    def choose(condition: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-        condition = jnp.expand_dims(condition, range(batch_dims, old.ndim))
-        return jnp.where(condition, new, old)
-
     pushed = jax.tree.map(shift, stack, obs, stacked_leaves(frame_stack, obs, batch_dims))
-    pushed = jax.tree.map(functools.partial(choose, reset), first, pushed)
-    return pushed if mask is None else jax.tree.map(functools.partial(choose, mask), pushed, stack)
+    pushed = jax.tree.map(functools.partial(select, reset), first, pushed)
+    return pushed if mask is None else jax.tree.map(functools.partial(select, mask), pushed, stack)
 
 
 def _check_stack(stack: PyTree, expected: PyTree) -> None:

@@ -4,13 +4,13 @@ from typing import TypeVar
 
 import jax
 
-from jaxreplay.storage.state import Buffer, check_buffer
+from jaxreplay.storage.state import AnyStore, check_store
 from jaxreplay.xla import after, materialize
 
 Reads = TypeVar("Reads")
 
 
-def finish_reads(buffer: Buffer, reads: Reads) -> tuple[Buffer, Reads]:
+def finish_reads(buffer: AnyStore, reads: Reads) -> tuple[AnyStore, Reads]:
     """Returns both unchanged, but ordered: `reads` is complete before the next write to `buffer`.
 
     In a compiled step that samples and then adds, XLA cannot tell that the read comes first, and
@@ -18,7 +18,7 @@ def finish_reads(buffer: Buffer, reads: Reads) -> tuple[Buffer, Reads]:
     that adds, samples and then updates that batch's priorities does not need it.
 
     Args:
-        buffer: The buffer that was read.
+        buffer: The buffer or ring that was read.
         reads: Any pytree of all that was read from it, such as a batch or a tuple of batches.
 
     Example:
@@ -29,7 +29,7 @@ def finish_reads(buffer: Buffer, reads: Reads) -> tuple[Buffer, Reads]:
         >>> compiled = jax.jit(sample_then_add, donate_argnums=0)
         >>> jrp.testing.assert_in_place(compiled, jrp.init(step, 1000), jax.random.key(0), step)
     """
-    check_buffer(buffer)
+    check_store(buffer)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((buffer, reads))):
         return buffer, reads  # calls from Python run in order anyway
     reads = jax.tree.map(lambda x: materialize(x) if isinstance(x, jax.Array) else x, reads)

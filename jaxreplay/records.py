@@ -105,6 +105,61 @@ class Batch(struct.PyTreeNode):
     probability: jax.Array | Any
 
 
+class Sequence(struct.PyTreeNode):
+    """Windows of consecutive steps, time-major and so ready for `lax.scan` and the estimators.
+
+    The fields from `obs` to `index` are per step, `[burn_in + length, *batch, ...]`, and invalid
+    steps hold zeros. The other three have the batch's shape.
+
+    Attributes:
+        obs: Stacked if the buffer has a frame stack.
+        action: As added.
+        reward: As added.
+        terminated: As added.
+        truncated: As added; also set if a break followed the step.
+        next_obs: The true next observation, also at an episode's end.
+        extras: As added, or as last updated.
+        is_first: The step begins an episode, so a recurrent state is reset before it.
+        valid: False for a step that is not held, or is of an episode that was not asked for.
+        index: Names each step; dead where it is invalid.
+        start: The index that was asked for, which is at position `burn_in`.
+        weight: As in `Draw`; None when read from a bare `Index`.
+        probability: As in `Draw`; None when read from a bare `Index`.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    next_obs: PyTree
+    extras: PyTree
+    is_first: jax.Array
+    valid: jax.Array
+    index: Index
+    start: Index
+    weight: jax.Array | Any
+    probability: jax.Array | Any
+
+
+class Items(struct.PyTreeNode):
+    """What was read from a ring. Every leaf starts with `valid`'s shape.
+
+    Attributes:
+        data: The items, in the example's structure; zeros in invalid rows.
+        index: Names each item.
+        valid: False for a row that holds nothing.
+        weight: As in `Draw`; None unless the items were drawn.
+        probability: As in `Draw`; None unless the items were drawn.
+    """
+
+    data: PyTree
+    index: Index
+    valid: jax.Array
+    weight: jax.Array | Any
+    probability: jax.Array | Any
+
+
 class Stats(struct.PyTreeNode):
     """What a buffer holds, and what has happened to it since `init`.
 
@@ -113,13 +168,16 @@ class Stats(struct.PyTreeNode):
 
     Attributes:
         sizes: Transitions held by each environment, int32 `[num_envs]` (`[1]` without `num_envs`).
+        starts: How many of those may be drawn: all, unless `init` was given `starts`.
         overwritten: Transitions that made way for a newer one in a full environment.
         evicted: Transitions dropped early, since episodes were shorter than `min_episode_length`.
         breaks: Steps whose `obs` was not the previous `next_obs`, though no flag was set.
-        refused: NaN or infinite priorities, and steps with a traced integer out of its range.
+        refused: NaN or infinite priorities, writes with a traced integer out of its range, and
+            pushes to a full ring.
     """
 
     sizes: jax.Array
+    starts: jax.Array
     overwritten: jax.Array
     evicted: jax.Array
     breaks: jax.Array

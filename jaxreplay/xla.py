@@ -19,6 +19,11 @@ def materialize(array: jax.Array) -> jax.Array:
     )
 
 
+def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
+    """`jnp.where` by leading axes. Unlike multiplying by 0, it lets no unchosen NaN through."""
+    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
+
+
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:
     """`array[rows]`, as a gather that XLA fuses with nothing. Rows out of range are clipped.
 
@@ -52,6 +57,13 @@ def put(
     return getattr(array.at[tuple(at)], how)(values, **_DROP)
 
 
+def put_largest(
+    array: jax.Array, rows: jax.Array, values: jax.Array, columns: jax.Array | None = None
+) -> jax.Array:
+    """Like `put`, for values of at least 0. Of duplicates the largest wins, on every backend."""
+    return put(put(array, rows, jnp.zeros_like(values), columns), rows, values, columns, "max")
+
+
 def after(tree: PyTree, earlier: PyTree) -> PyTree:
     """Returns `tree`, which XLA now takes to depend on every array in `earlier`."""
     arrays = [array for array in jax.tree.leaves(earlier) if array.size]
@@ -65,11 +77,11 @@ def after(tree: PyTree, earlier: PyTree) -> PyTree:
 
 def _through_scatter(array: jax.Array) -> jax.Array:
     # On a CPU, JAX 0.10 drops barriers before it fuses. It keeps a scatter that writes nothing.
-    return _write_nothing(jnp.atleast_1d(array), _NOWHERE).reshape(array.shape)
+    return _write_nothing(array, _NOWHERE)
 
 
 def _write_nothing(array: jax.Array, nowhere: jax.Array | np.ndarray) -> jax.Array:
     if not array.size:
         return array
     zero = jnp.zeros((), array.dtype)
-    return array.at[nowhere].set(zero, **_DROP)
+    return jnp.atleast_1d(array).at[nowhere].set(zero, **_DROP).reshape(array.shape)

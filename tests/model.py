@@ -17,6 +17,7 @@ class Entry:
     terminated: bool
     truncated: bool
     next_obs: np.ndarray
+    since_clear: int = 0  # steps of its environment before it
     priority: float = 1.0
 
     @property
@@ -36,6 +37,7 @@ class Model:
         self.stack, self.padding = stack, padding
         self.logs = [[] for _ in range(num_envs)]
         self.oldest = [0] * num_envs
+        self.cleared_at = [0] * num_envs
         self.entries = {}
         self.overwritten = self.evicted = self.breaks = self.refused = 0
         self.largest = 1.0
@@ -49,7 +51,7 @@ class Model:
                 log[-1].truncated = True
                 self.breaks += 1
         entry = Entry(name, env, len(log), frames, action, reward, terminated, truncated, next_obs)
-        entry.priority = self.largest
+        entry.priority, entry.since_clear = self.largest, len(log) - self.cleared_at[env]
         log.append(entry)
         self.entries[name] = entry
         if len(self.held(env)) > self.length:
@@ -61,6 +63,7 @@ class Model:
 
     def clear(self):
         self.oldest = [len(log) for log in self.logs]
+        self.cleared_at = list(self.oldest)
         self.largest = 1.0
 
     def prioritize(self, names, priorities, new=False):
@@ -76,8 +79,9 @@ class Model:
             self.entries[name].priority = priority
             self.largest = max(self.largest, priority)
 
-    def chances(self, alpha):
-        masses = {name: self.entries[name].priority ** alpha for name in self.names()}
+    def chances(self, alpha, among=None):
+        among = self.names() if among is None else among
+        masses = {name: self.entries[name].priority ** alpha for name in among}
         return {name: mass / sum(masses.values()) for name, mass in masses.items() if mass}
 
     def held(self, env):
@@ -104,6 +108,31 @@ class Model:
             "steps": len(taken),
             "next_obs": self.stacked([*last.frames, last.next_obs]),
         }
+
+    def window(self, name, length, burn_in=0, cross_episodes=False):
+        """The entries around one, with None for each that a sequence may not show."""
+        start = self.entries[name]
+        log = self.logs[start.env]
+
+        def shown(position):
+            if not self.oldest[start.env] <= position < len(log):
+                return None
+            between = log[min(position, start.position) : max(position, start.position)]
+            return log[position] if cross_episodes or not any(e.ends for e in between) else None
+
+        return [shown(start.position + t) for t in range(-burn_in, length)]
+
+    def starts(self, rule):
+        def eligible(entry):
+            number = len(entry.frames) - 1
+            window = self.window(entry.name, rule.length, rule.burn_in, rule.cross_episodes)
+            return (
+                all(window)
+                and (entry.since_clear if rule.cross_episodes else number) % rule.period == 0
+                and (not rule.full_stack or len(entry.frames) >= self.stack)
+            )
+
+        return {name for name in self.names() if eligible(self.entries[name])}
 
     def stacked(self, frames):
         if self.stack is None:

@@ -18,6 +18,7 @@ STACKED = {"num_envs": 4, "frame_stack": jrp.FrameStack(4)}
 PRIORITIZED = {"num_envs": 4, "priority": jrp.Prioritized()}
 EVERYTHING = STACKED | PRIORITIZED
 ONE_ENV = EVERYTHING | {"num_envs": None}
+FULL_WINDOWS = jrp.Starts(4, burn_in=2, cross_episodes=True, period=2, full_stack=True)
 NETWORK = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(1)])
 OPTIMIZER = optax.adam(1e-3)
 
@@ -85,8 +86,24 @@ def sample_add_update(buffer, inputs):
     return learn(*sample_then_add(buffer, inputs))
 
 
-def prepare(cycle, transformations, capacity, options):
-    buffer = jax.eval_shape(lambda: jrp.init(EXAMPLE, capacity, **options))
+def recurrent_step(buffer, inputs):
+    """What it writes back does not depend on the extras that it read."""
+    transition, mask, key = inputs
+    buffer = jrp.add(jrp.add(buffer, transition, mask=mask), transition, mask=~mask)
+    window = jrp.sequences(buffer, jrp.draw(buffer, key, 8, per_env=True), 4, burn_in=2)
+    buffer = jrp.update_extras(buffer, window.index, {"logp": window.reward})
+    return jrp.update_priorities(buffer, window.start, window.reward[2]), window
+
+
+def queue_step(ring, inputs):
+    transition, mask, _ = inputs
+    ring, taken = jrp.pop(ring, 2)
+    ring, accepted = jrp.push(ring, transition, mask=mask)
+    return ring, (taken, accepted, jrp.sample(ring, inputs[2], 8))
+
+
+def prepare(cycle, transformations, capacity, options, init=jrp.init):
+    buffer = jax.eval_shape(lambda: init(EXAMPLE, capacity, **options))
     inputs = *batched((EXAMPLE, jnp.array(True)), options["num_envs"]), KEY
     if "scan" in transformations:
         inputs, cycle = batched(inputs, 5), functools.partial(jax.lax.scan, cycle)
@@ -129,6 +146,21 @@ def test_other_orders_of_reads_and_writes(cycle, transformations, options):
     prepared = prepare(cycle, transformations, 2**24, options)
     jrp.testing.assert_in_place(*prepared)
     assert temporary_bytes(*prepared) < 2**21  # far less than any ring
+
+
+@pytest.mark.parametrize(("transformations", "num_envs"), [("alone", None), ("vmap of scan", 4)])
+@pytest.mark.parametrize(
+    ("cycle", "options", "init"),
+    [
+        (recurrent_step, EVERYTHING | {"starts": FULL_WINDOWS}, jrp.init),
+        (queue_step, PRIORITIZED, jrp.init_ring),
+    ],
+    ids=["sequences", "queue"],
+)
+def test_sequences_and_rings(cycle, options, init, transformations, num_envs):
+    prepared = prepare(cycle, transformations, 2**24, options | {"num_envs": num_envs}, init)
+    jrp.testing.assert_in_place(*prepared)
+    assert temporary_bytes(*prepared) < 2**21
 
 
 def test_finish_reads_changes_nothing():

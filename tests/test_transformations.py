@@ -19,12 +19,20 @@ GAMMAS = jnp.array([0.5, 0.25])
 
 def use_everything(data, key, gamma):
     steps, mask = data
-    buffer = jrp.extend(SETUP.buffer(priority=PLAIN), steps, mask=mask)
+    buffer = jrp.extend(SETUP.buffer(priority=PLAIN, starts=jrp.Starts(2)), steps, mask=mask)
     chosen = jrp.draw(buffer, key, (2, 8), beta=gamma)
     buffer, chosen = jrp.finish_reads(buffer, chosen)
     buffer = jrp.update_priorities(buffer, chosen, jnp.arange(16).reshape(2, 8))
     buffer = jrp.add(buffer, jax.tree.map(lambda x: x[0], steps), mask=mask[0])
+    window = jrp.sequences(buffer, jrp.draw(buffer, key, 4, per_env=True, beta=0), 3, burn_in=1)
+    buffer = jrp.update_extras(buffer, window.index, -window.extras)
+    ring = jrp.extend(jrp.init_ring(0, 8, num_envs=2), steps.extras, mask=mask)
+    ring, taken = jrp.pop(ring, 2)
+    ring, accepted = jrp.push(ring, steps.extras[0])
     return (
+        window.replace(weight=None),
+        (taken, accepted, jrp.peek(ring), jrp.sample(ring, key, 4, per_env=True).data),
+        jrp.minibatches(steps.obs, key, 10),
         jrp.transitions(buffer, chosen, n_step=SETUP.n_step, gamma=gamma),
         jrp.sample(buffer, key, 8, gamma=gamma, uniform=True),
         jrp.draw(buffer, key, 8, beta=0).probability,

@@ -23,6 +23,7 @@ class Axes(NamedTuple):
 
     names: tuple[str, ...] = ()
     shape: Shape = ()
+    hints: bool = True  # whether a wrong number of axes is likely a slip with add or extend
 
     @classmethod
     def of(cls, sizes: Mapping[str, int | None]) -> "Axes":
@@ -84,7 +85,7 @@ def check_shape(name: str, array: AnyArray, axes: Axes, shape: Shape = ()) -> No
         message += f": [{', '.join(axes.names)}]"
         message += f" and then the example's {shape}" if shape else ""
     extra = array.ndim - len(expected)
-    if array.shape[max(array.ndim - len(shape), 0) :] == shape:
+    if axes.hints and array.shape[max(array.ndim - len(shape), 0) :] == shape:
         if extra < 0:
             message += f". Give every leaf the leading {' and '.join(axes.names)} axis"
         elif extra > 0 and "num_envs" not in axes.names:
@@ -100,21 +101,28 @@ def check_structure(name: str, tree: PyTree, like_name: str, like: PyTree) -> No
         raise ValueError(_structure_mismatch(name, tree, like_name, like))
 
 
-def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None) -> PyTree:
-    """Holds `tree` to `spec`, the shapes and dtypes expected after the leading `axes`.
-
-    NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
-    `used` is false may hold integers that are out of range.
-    """
+def leaves_like(name: str, tree: PyTree, spec: PyTree) -> list[tuple[str, Any, Any]]:
+    """For each leaf of `spec`: its name, that leaf, and what `tree` has in its place."""
     structure: Any
     expected, structure = jax.tree.flatten_with_path(spec)
     try:
         values = structure.flatten_up_to(tree)
     except (TypeError, ValueError):
         raise ValueError(_structure_mismatch(name, tree, "the example", spec)) from None
+    return [
+        (name + jax.tree_util.keystr(path), leaf, value)
+        for (path, leaf), value in zip(expected, values, strict=True)
+    ]
+
+
+def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None) -> PyTree:
+    """Holds `tree` to `spec`, the shapes and dtypes expected after the leading `axes`.
+
+    NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
+    `used` is false may hold integers that are out of range.
+    """
     leaves = []
-    for (path, leaf_spec), value in zip(expected, values, strict=True):
-        leaf_name = name + jax.tree_util.keystr(path)
+    for leaf_name, leaf_spec, value in leaves_like(name, tree, spec):
         array = as_array(leaf_name, value)
         check_shape(leaf_name, array, axes, leaf_spec.shape)
         if array.dtype != leaf_spec.dtype:
@@ -122,7 +130,28 @@ def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None)
             if isinstance(array, np.ndarray):
                 array = array.astype(leaf_spec.dtype)
         leaves.append(array)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(spec), leaves)
+
+
+def conform_some(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> list[AnyArray | None]:
+    """Like `conform`, for some of the leaves. Returns all in `spec`'s order, None if left out."""
+
+    def plain(path: Any) -> tuple[str, ...]:  # so that a dict can name a dataclass's fields
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+    specs = {plain(path): leaf for path, leaf in jax.tree.leaves_with_path(spec)}
+    given: dict[tuple[str, ...], AnyArray | None] = dict.fromkeys(specs)
+    for path, value in jax.tree.leaves_with_path(
+        tree, lambda path, node: node is not None and plain(path) in specs, is_leaf_takes_path=True
+    ):
+        leaf_name = name + jax.tree_util.keystr(path)
+        if plain(path) not in specs:
+            stored = [name + jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(spec)]
+            raise ValueError(
+                f"{leaf_name} is not in the example, which has {', '.join(stored) or f'no {name}'}."
+            )
+        given[plain(path)] = conform(leaf_name, value, specs[plain(path)], axes)
+    return list(given.values())
 
 
 def cast(tree: PyTree, spec: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreplay.checks import arrays
 from jaxreplay.records import Draw, Index
+from jaxreplay.storage.state import Store
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -21,8 +22,14 @@ def as_index(index: Any) -> Index:
     return index
 
 
-def priorities(priority: Any, shape: arrays.Shape, one_for_each: str) -> arrays.AnyArray:
+def priorities(
+    store: Store, priority: Any, shape: arrays.Shape, one_for_each: str
+) -> arrays.AnyArray:
     """Returns priorities of this shape as float32, in which a finite value stays finite."""
+    if store._priorities is None:
+        raise ValueError(
+            "This buffer has no priorities to set. Make it with init(..., priority=Prioritized())."
+        )
     array = arrays.real_array("priority", priority)
     if array.shape != shape:
         raise ValueError(

@@ -2,13 +2,16 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 INT32_MAX = 2**31 - 1
+
+BatchSize: TypeAlias = int | Sequence[int]
 
 
 def is_traced(value: Any) -> bool:

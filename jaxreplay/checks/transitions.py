@@ -36,20 +36,11 @@ def describe_example(example: Transition) -> Transition:
     return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
 
 
-def conform_steps(
-    name: str, steps: Transition, spec: Transition, axes: arrays.Axes, mask: Any
-) -> tuple[Transition, arrays.AnyArray | None]:
-    """Holds `steps` and their `mask` to `spec`, after the leading `axes`."""
-    if mask is not None:
-        mask = arrays.flags("mask", mask)
-        arrays.check_shape("mask", mask, axes)
-    values = {
-        field: arrays.flags(f"{name}.{field}", getattr(steps, field))
-        if field in _FLAGS
-        else getattr(steps, field)
-        for field in Transition.__dataclass_fields__
-    }
-    return arrays.conform(name, Transition(**values), spec, axes, used=mask), mask
+def with_boolean_flags(name: str, steps: Transition) -> Transition:
+    """Returns a plain `Transition`, also for a subclass, with 0/1 flags read as booleans."""
+    values = {field: getattr(steps, field) for field in Transition.__dataclass_fields__}
+    flags = {field: arrays.flags(f"{name}.{field}", values[field]) for field in _FLAGS}
+    return Transition(**values | flags)
 
 
 def _describe_plain(field: str, value: Any) -> jax.ShapeDtypeStruct:

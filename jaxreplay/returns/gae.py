@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+from jax import Array
 
-from jaxreplay.checks import options
-from jaxreplay.compiling import vary_with
-from jaxreplay.returns import inputs
+from jaxreplay.returns.backward import Later, estimate
 
 
 def compute_gae(
@@ -20,7 +17,7 @@ def compute_gae(
     gamma: Any,
     lam: Any,
     valid: Any = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """Returns generalized advantages and value targets, both in `reward`'s shape.
 
         delta[t] = reward[t] + gamma * next_value[t] - value[t]
@@ -47,43 +44,13 @@ def compute_gae(
         >>> advantage.tolist(), target.tolist()
         ([3.0, 2.0, 6.0], [4.0, 4.0, 16.0])
     """
-    reward, value, next_value = inputs.check_series(reward, value=value, next_value=next_value)
-    return _compute_gae(
-        reward,
-        value,
-        next_value,
-        inputs.check_flags("terminated", terminated, reward.shape),
-        inputs.optional_flags("truncated", truncated, reward.shape),
-        inputs.optional_flags("valid", valid, reward.shape),
-        options.scalar("gamma", gamma, maximum=1),
-        options.scalar("lam", lam, maximum=1),
-    )
+    series = {"reward": reward, "value": value, "next_value": next_value}
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    return estimate(_gae, series, flags, fractions)
 
 
-@jax.jit
-def _compute_gae(
-    reward: jax.Array,
-    value: jax.Array,
-    next_value: jax.Array,
-    terminated: jax.Array,
-    truncated: jax.Array | None,
-    valid: jax.Array | None,
-    gamma: jax.Array,
-    lam: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    reward, value, next_value = inputs.widen(reward, value, next_value)
-    gamma, lam = gamma.astype(reward.dtype), lam.astype(reward.dtype)
-
-    def step(later: jax.Array, xs: Any) -> tuple[jax.Array, jax.Array]:
-        reward, value, next_value, terminated, truncated, valid = xs
-        terminated = inputs.spread(terminated, reward)
-        valid = inputs.spread(valid, reward, default=True)
-        ends = terminated | inputs.spread(truncated, reward) | ~valid
-        bootstrap = jnp.where(terminated | ~valid, 0, next_value) + lam * jnp.where(ends, 0, later)
-        advantage = jnp.where(valid, reward - value, 0) + gamma * bootstrap
-        return advantage, advantage
-
-    xs = reward, value, next_value, terminated, truncated, valid
-    last = vary_with(jnp.zeros(reward.shape[1:], reward.dtype), (xs, gamma, lam))
-    _, advantage = jax.lax.scan(step, last, xs, reverse=True)
-    return advantage, advantage + jnp.where(inputs.spread(valid, reward, default=True), value, 0)
+def _gae(
+    later: Later, reward: Array, value: Array, next_value: Array, gamma: Array, lam: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    advantage = reward - value + gamma * (next_value + lam * later.value)
+    return advantage, (advantage, advantage + value)

@@ -10,12 +10,12 @@ from jaxreplay.checks import arrays
 
 def check_series(reward: Any, **others: Any) -> list[arrays.AnyArray]:
     """Checks that `reward` is `[time, ...]` and that the others have its shape."""
-    reward = _floats("reward", reward)
+    reward = floats("reward", reward)
     if reward.ndim == 0:
         raise ValueError("reward has shape (), expected [time, ...]. Add a leading time axis.")
     series = [reward]
     for name, value in others.items():
-        series.append(_floats(name, value))
+        series.append(floats(name, value))
         if series[-1].shape != reward.shape:
             raise ValueError(
                 f"{name} has shape {series[-1].shape}, expected reward's {reward.shape}: one entry "
@@ -24,17 +24,21 @@ def check_series(reward: Any, **others: Any) -> list[arrays.AnyArray]:
     return series
 
 
-def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> arrays.AnyArray:
+def check_flags(
+    name: str, value: Any, shape: tuple[int, ...], like: str = "reward's"
+) -> arrays.AnyArray:
     """Checks flags for rewards of `shape`. Agents that share an environment may share its flags."""
     flags = arrays.flags(name, value)
     if flags.shape != shape[: max(flags.ndim, 2)]:
         shared = f", or {shape[:2]} for all agents alike" if len(shape) > 2 else ""
-        raise ValueError(f"{name} has shape {flags.shape}, expected reward's {shape}{shared}.")
+        raise ValueError(f"{name} has shape {flags.shape}, expected {like} {shape}{shared}.")
     return flags
 
 
-def optional_flags(name: str, value: Any, shape: tuple[int, ...]) -> arrays.AnyArray | None:
-    return None if value is None else check_flags(name, value, shape)
+def optional_flags(
+    name: str, value: Any, shape: tuple[int, ...], like: str = "reward's"
+) -> arrays.AnyArray | None:
+    return None if value is None else check_flags(name, value, shape, like)
 
 
 def widen(*series: jax.Array) -> list[jax.Array]:
@@ -50,7 +54,7 @@ def spread(flags: jax.Array | None, like: jax.Array, default: bool = False) -> j
     return jax.lax.broadcast_in_dim(flags, like.shape, range(flags.ndim))
 
 
-def _floats(name: str, value: Any) -> arrays.AnyArray:
+def floats(name: str, value: Any) -> arrays.AnyArray:
     array = arrays.real_array(name, value)
     # jit would wrap a large int64 around on its way to int32.
     return array.astype("float32") if array.dtype in ("int64", "uint64") else array

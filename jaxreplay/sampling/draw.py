@@ -1,6 +1,5 @@
 """Choosing transitions at random."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,33 +8,39 @@ from flax import struct
 
 from jaxreplay.checks import options
 from jaxreplay.records import Draw
+from jaxreplay.sampling.candidates import Candidates
 from jaxreplay.sampling.proportional import draw_proportional
-from jaxreplay.sampling.uniform import draw_uniform
-from jaxreplay.storage.state import Buffer, check_buffer
+from jaxreplay.sampling.uniform import draw_uniform, draw_uniform_per_env
+from jaxreplay.storage.state import Buffer, Ring, Store, check_store
 
 
 def draw(
-    buffer: Buffer,
+    buffer: Buffer | Ring,
     key: jax.Array,
-    batch_size: int | Sequence[int],
+    batch_size: options.BatchSize,
     *,
     beta: Any = 1.0,
     uniform: bool = False,
     normalize: bool = True,
+    per_env: bool = False,
 ) -> Draw:
     """Chooses transitions, with replacement, for a view such as `transitions` to read.
 
     Every transition held is equally likely, the newest included, however they are spread over
     the environments. With priorities, chances are proportional to mass and the batch is
-    stratified. With nothing to draw, every row is invalid.
+    stratified. With `init`'s `starts`, only eligible starts are drawn, and `size` below counts
+    those. With nothing to draw, every row is invalid.
 
     Args:
-        buffer: From `init`.
+        buffer: From `init` or `init_ring`.
         key: One PRNG key, typed or legacy.
         batch_size: An int or a shape: `(members, 256)` gives each member its own batch. Static.
         beta: `weight` is `(size * probability) ** -beta`, so 1 in a uniform draw. May be traced.
         uniform: Draw uniformly, even from a buffer with priorities.
         normalize: Divide the weights by their maximum in the batch.
+        per_env: Draw as many from each environment, in order, in equal blocks of the last axis.
+            Weights make up for environments that hold more or less; an empty one gives invalid
+            rows.
 
     Returns:
         A `Draw` whose fields have the shape `batch_size`.
@@ -46,8 +51,8 @@ def draw(
         >>> jrp.draw(buffer, jax.random.key(0), (2, 3)).probability.tolist()
         [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]]
     """
-    check_buffer(buffer)
-    return _draw(buffer, check_request(key, batch_size, beta, uniform, normalize))
+    check_store(buffer)
+    return _draw(buffer, check_request(buffer, key, batch_size, beta, uniform, normalize, per_env))
 
 
 class Request(struct.PyTreeNode):
@@ -58,24 +63,38 @@ class Request(struct.PyTreeNode):
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     uniform: bool = struct.field(pytree_node=False)
     normalize: bool = struct.field(pytree_node=False)
+    per_env: bool = struct.field(pytree_node=False)
 
-    def draw_from(self, buffer: Buffer) -> Draw:
-        if self.uniform or buffer._priorities is None:
-            return draw_uniform(buffer._streams, self.key, self.shape)
-        tree, beta = buffer._priorities.tree, self.beta.astype(jnp.float32)
-        return draw_proportional(buffer._streams, tree, self.key, self.shape, beta, self.normalize)
+    def draw_from(self, store: Store) -> Draw:
+        key, shape = self.key, self.shape
+        if not self.uniform and store._priorities is not None:
+            beta = self.beta.astype(jnp.float32)
+            return draw_proportional(store, key, shape, beta, self.normalize, self.per_env)
+        if self.per_env:
+            return draw_uniform_per_env(Candidates(store), key, shape, self.normalize)
+        return draw_uniform(Candidates(store), key, shape)
 
 
-def check_request(key: Any, batch_size: Any, beta: Any, uniform: Any, normalize: Any) -> Request:
-    return Request(
+def check_request(
+    store: Store, key: Any, batch_size: Any, beta: Any, uniform: Any, normalize: Any, per_env: Any
+) -> Request:
+    request = Request(
         options.prng_key(key),
         options.scalar("beta", beta),
         options.batch_shape(batch_size),
         options.switch("uniform", uniform),
         options.switch("normalize", normalize),
+        options.switch("per_env", per_env),
     )
+    envs = store._streams.num_envs
+    if request.per_env and (request.shape or (1,))[-1] % envs:
+        raise ValueError(
+            f"per_env draws as many from each of the {envs} environments, so batch_size's last "
+            f"axis must be a multiple of {envs}, got {batch_size}."
+        )
+    return request
 
 
 @jax.jit
-def _draw(buffer: Buffer, request: Request) -> Draw:
-    return request.draw_from(buffer)
+def _draw(store: Store, request: Request) -> Draw:
+    return request.draw_from(store)

@@ -9,10 +9,14 @@ import jax.numpy as jnp
 
 from jaxreplay.records import Draw
 from jaxreplay.sampling import shuffle
-from jaxreplay.sampling.bits import expand, open_fraction
-from jaxreplay.storage.streams import Streams
+from jaxreplay.sampling.bits import expand, high_word, open_fraction
+from jaxreplay.sampling.candidates import share_rows
+from jaxreplay.storage import wrap
+from jaxreplay.storage.state import Store, drawable
 from jaxreplay.storage.tree import FAN_OUT, SumTree, running_sums
 from jaxreplay.xla import materialize, take
+
+_FLOAT32 = jnp.finfo(jnp.float32)
 
 
 class _Descent(NamedTuple):
@@ -25,41 +29,70 @@ class _Descent(NamedTuple):
 
 
 def draw_proportional(
-    streams: Streams,
-    tree: SumTree,
+    store: Store,
     key: jax.Array,
     shape: tuple[int, ...],
     beta: jax.Array,
     normalize: bool,
+    per_env: bool,
 ) -> Draw:
-    """Splits the total mass into one equal stratum for each row, and draws once from each."""
-    rows, levels = math.prod(shape), tree.from_the_root()
-    seeding = 2 * len(levels)
-    words = jax.random.bits(key, (seeding + shuffle.words_for(rows),), jnp.uint32)
-    # Unshuffled, each part of the batch would come from one region of the buffer.
-    stratum = shuffle.permute(jnp.arange(rows, dtype=jnp.int32), rows, words[seeding:])
-    total = running_sums(levels[0])[-1][0]
-    at = _Descent(
-        node=jnp.zeros(rows, jnp.int32),
-        mass=jnp.broadcast_to(total, rows),
-        low=stratum.astype(jnp.float32) / rows,
-        high=(stratum + 1).astype(jnp.float32) / rows,
-    )
-    for level, seed in zip(levels, words[:seeding].reshape(-1, 2), strict=True):
-        masses = take(level, at.node) if len(level) > 1 else jnp.repeat(level, rows, axis=0)
-        at = _descend(at, masses, open_fraction(expand(seed, rows)))
-
-    node, mass = at.node.reshape(shape), at.mass.reshape(shape)
-    valid = mass > 0
-    index = streams.index(node // tree.leaves_per_env, node % tree.leaves_per_env, valid)
+    """Splits the mass, or each environment's, into one equal stratum for each row."""
+    assert store._priorities is not None
+    tree, roots = store._priorities.tree, store._streams.num_envs if per_env else 1
+    leaf, mass, totals, root = _draw_leaves(tree, key, shape, roots)
+    valid, total = mass > 0, totals.sum()
+    index = store._streams.index(leaf // tree.leaves_per_env, leaf % tree.leaves_per_env, valid)
     # (size * probability) ** -beta is (mean mass / mass) ** beta. Normalizing swaps the mean for
     # the batch's least mass, so that nothing overflows on the way.
     if normalize:
         reference = jnp.where(valid, mass, jnp.inf).min()
     else:
-        reference = total / streams.total().astype(jnp.float32)
-    weight = jnp.minimum(jnp.where(valid, reference / mass, 1) ** beta, jnp.finfo(jnp.float32).max)
-    return Draw(index, valid, jnp.where(valid, weight, 0), jnp.where(valid, mass / total, 0))
+        reference = total / drawable(store).total().astype(jnp.float32)
+    weight, probability = jnp.where(valid, reference / mass, 1) ** beta, mass / total
+    if roots > 1:
+        # A heavy environment gets no more rows than a light one, so its rows count for more.
+        weight = jnp.where(valid, weight * (totals[root] / total * roots), 0)
+        probability = mass / totals[root] / roots
+        if normalize:
+            weight /= jnp.maximum(weight.max(), _FLOAT32.tiny)
+    weight = jnp.minimum(weight, _FLOAT32.max)
+    return Draw(index, valid, jnp.where(valid, weight, 0), jnp.where(valid, probability, 0))
+
+
+def _draw_leaves(
+    tree: SumTree, key: jax.Array, shape: tuple[int, ...], roots: int
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Returns each row's leaf and its mass, the mass under each root, and each row's root."""
+    rows, crown = math.prod(shape), tree.crown(roots)
+    strata, seeding = rows // roots, 2 * (len(crown) + len(tree.levels) + (roots > 1))
+    words = jax.random.bits(key, (seeding + shuffle.words_for(strata),), jnp.uint32)
+    seeds = iter(words[:seeding].reshape(-1, 2))
+    root, number = share_rows(shape, roots)
+    # Unshuffled, each part of the batch would come from one region of the buffer.
+    stratum = shuffle.permute(number, strata, words[seeding:])
+    if roots > 1:
+        turn = high_word(expand(next(seeds), roots), jnp.uint32(strata)).astype(jnp.int32)
+        stratum = wrap.forward(stratum, turn[root], strata)
+    totals = running_sums(crown[0])[-1]
+    at = _Descent(
+        node=root,
+        mass=totals[root],
+        low=stratum.astype(jnp.float32) / strata,
+        high=(stratum + 1).astype(jnp.float32) / strata,
+    )
+
+    def descend_through(at: _Descent, levels: Sequence[jax.Array]) -> _Descent:
+        for level in levels:
+            masses = take(level, at.node) if len(level) > 1 else jnp.repeat(level, rows, axis=0)
+            at = _descend(at, masses, open_fraction(expand(next(seeds), rows)))
+        return at
+
+    at = descend_through(at, crown)
+    if roots > 1:
+        padding = (crown[-1].size - len(tree.top)) // roots
+        at = at._replace(node=at.node - root * padding)
+    at = descend_through(at, tree.levels[::-1])
+    return at.node.reshape(shape), at.mass.reshape(shape), totals, root.reshape(shape)
 
 
 def _descend(at: _Descent, masses: jax.Array, fraction: jax.Array) -> _Descent:
@@ -83,6 +116,6 @@ def _descend(at: _Descent, masses: jax.Array, fraction: jax.Array) -> _Descent:
         return jax.lax.select_n(node & (FAN_OUT - 1), *values)
 
     start = of_child(starts)
-    width = jnp.maximum(of_child(ends) - start, jnp.finfo(jnp.float32).tiny)
+    width = jnp.maximum(of_child(ends) - start, _FLOAT32.tiny)
     low, high = (materialize(jnp.clip((bound - start) / width, 0, 1)) for bound in (low, high))
     return _Descent(node, of_child(jnp.unstack(masses, axis=1)), low, high)

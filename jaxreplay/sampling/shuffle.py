@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.sampling.bits import high_word, scramble
-from jaxreplay.storage import ring
+from jaxreplay.storage import wrap
 from jaxreplay.xla import materialize
 
 # Two positions keep their distance only if all their coins agree. With this many rounds more than
@@ -26,7 +26,7 @@ def permute(position: jax.Array, size: int, words: jax.Array) -> jax.Array:
     salts = words[1::2]
     pivots = materialize(high_word(words[::2], jnp.uint32(size)).astype(jnp.int32))
     for pivot, salt in zip(pivots[1:], salts, strict=True):
-        partner = ring.backward(pivot, position, size)
+        partner = wrap.backward(pivot, position, size)
         coin = scramble(jnp.maximum(position, partner).astype(jnp.uint32) ^ salt) >> 31
         position = jnp.where(coin == 1, partner, position)
-    return materialize(ring.backward(position, pivots[0], size))
+    return materialize(wrap.backward(position, pivots[0], size))

@@ -8,9 +8,10 @@ from flax import struct
 
 from jaxreplay.frame_stack import FrameStack, arrange, stacked_leaves
 from jaxreplay.records import PyTree
-from jaxreplay.storage import ring
+from jaxreplay.storage import wrap
+from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.matching import same_observation
-from jaxreplay.storage.ring import Rings
+from jaxreplay.xla import select
 
 
 def window_for(length: int, min_episode_length: int) -> int:
@@ -30,7 +31,7 @@ class Observations(struct.PyTreeNode):
     can be read always has all of its frames.
     """
 
-    frames: Rings
+    frames: Columns
     newest_slot: jax.Array  # [num_envs]
     newest: PyTree  # a copy of that slot, so that finding a break reads nothing from the ring
     window: int = struct.field(pytree_node=False)
@@ -41,7 +42,7 @@ class Observations(struct.PyTreeNode):
         cls, spec: PyTree, num_envs: int, window: int, frame_stack: FrameStack | None
     ) -> Self:
         return cls(
-            frames=Rings.allocate(spec, num_envs, slots_for(window, frame_stack)),
+            frames=Columns.allocate(spec, num_envs, slots_for(window, frame_stack)),
             newest_slot=jnp.zeros(num_envs, jnp.int32),
             newest=jax.tree.map(lambda s: jnp.zeros((num_envs, *s.shape), s.dtype), spec),
             window=window,
@@ -57,33 +58,29 @@ class Observations(struct.PyTreeNode):
 
     def expires(self, slot: jax.Array, appended: jax.Array) -> jax.Array:
         """Whether `slot`, `[..., num_envs]`, leaves the window if `appended` more are written."""
-        newer = ring.backward(self.newest_slot[None], slot, self.slots)
+        newer = wrap.backward(self.newest_slot[None], slot, self.slots)
         return newer >= self.window - appended[None]
 
     def append(
         self, obs: PyTree, next_obs: PyTree, begins: jax.Array, where: jax.Array
     ) -> tuple[Self, jax.Array]:
         """Stores `next_obs`, after `obs` where an episode `begins`. Also returns `obs`'s slot."""
-        obs_slot = ring.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
-        next_slot = ring.forward(obs_slot, where.astype(jnp.int32), self.slots)
+        obs_slot = wrap.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
+        next_slot = wrap.forward(obs_slot, where.astype(jnp.int32), self.slots)
         both = jax.tree.map(
             lambda *pair: jnp.stack(pair, axis=1),
             (obs_slot, obs, begins),
             (next_slot, next_obs, where),
         )
         frames = self.frames.write(*both)
-        newest = jax.tree.map(
-            lambda new, old: jnp.where(jnp.expand_dims(where, range(1, new.ndim)), new, old),
-            next_obs,
-            self.newest,
-        )
+        newest = jax.tree.map(lambda new, old: select(where, new, old), next_obs, self.newest)
         return self.replace(frames=frames, newest_slot=next_slot, newest=newest), obs_slot
 
     def read(self, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array) -> PyTree:
         """Reads the observations that come `step` steps into their episode; zeros if invalid."""
 
         def read_leaf(items: jax.Array, stacked: bool) -> jax.Array:
-            frames = Rings(items, self.slots)
+            frames = Columns(items, self.slots)
             if stacked:
                 return self._read_stack(frames, env, slot, step, valid)
             return frames.read(env, jnp.where(valid, slot, self.slots))
@@ -92,13 +89,13 @@ class Observations(struct.PyTreeNode):
         return jax.tree.map(read_leaf, self.frames.items, chosen)
 
     def _read_stack(
-        self, frames: Rings, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
+        self, frames: Columns, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
     ) -> jax.Array:
         assert self.frame_stack is not None
         step, valid = step[..., None], valid[..., None]
         age = jnp.arange(self.frame_stack.size - 1, -1, -1, dtype=jnp.int32)
         age = jnp.expand_dims(age, range(slot.ndim))
-        slots = ring.backward(slot[..., None], jnp.minimum(age, step), self.slots)
+        slots = wrap.backward(slot[..., None], jnp.minimum(age, step), self.slots)
         if self.frame_stack.padding == "zeros":
             valid = valid & (age <= step)
         stacks = frames.read(env, jnp.where(valid, slots, self.slots))

@@ -7,45 +7,115 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.prioritized import Prioritized
+from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.streams import Slots
 from jaxreplay.storage.tree import SumTree
+from jaxreplay.xla import after, put_largest
 
 # 2**31 masses of this size still have a finite sum in float32.
 MAX_MASS = 2.0**96
 
 
+class Gate(struct.PyTreeNode):
+    """With a rule for starts, a mass waits here until its transition is eligible."""
+
+    masses: Columns
+    eligible: Columns
+
+    @classmethod
+    def allocate(cls, num_envs: int, length: int) -> Self:
+        specs = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
+        return cls(*(Columns.allocate(spec, num_envs, length) for spec in specs))
+
+
 class Priorities(struct.PyTreeNode):
-    """A slot that holds no transition always has mass 0."""
+    """In the tree, a slot that may not be drawn always has mass 0."""
 
     tree: SumTree
+    gate: Gate | None
     largest: jax.Array  # [num_envs]; the largest priority seen is their maximum
     options: jax.Array  # [num_envs, 3]: alpha, epsilon and floor, the same in every row
 
     @classmethod
-    def allocate(cls, options: Prioritized, num_envs: int, length: int) -> Self:
+    def allocate(cls, options: Prioritized, num_envs: int, length: int, gated: bool) -> Self:
         values = options.alpha, options.epsilon, options.floor
         row = jnp.stack([jnp.asarray(value).astype(jnp.float32) for value in values])
-        tree = SumTree.zeros(num_envs, length, jnp.float32)
-        return cls(tree, jnp.ones(num_envs, jnp.float32), jnp.tile(row, (num_envs, 1)))
+        return cls(
+            tree=SumTree.zeros(num_envs, length, jnp.float32),
+            gate=Gate.allocate(num_envs, length) if gated else None,
+            largest=jnp.ones(num_envs, jnp.float32),
+            options=jnp.tile(row, (num_envs, 1)),
+        )
 
-    def mass(self, priority: jax.Array) -> jax.Array:
+    def add(
+        self,
+        slot: jax.Array,
+        added: jax.Array,
+        priority: jax.Array | None,
+        leaving: Slots | None = None,
+        joining: Slots | None = None,
+    ) -> Self:
+        """Gives each environment's new item its mass, and takes it from those `leaving`.
+
+        With a gate, it is those `joining` that enter the tree, rather than the new items.
+        """
+        default = jnp.broadcast_to(self.largest.max(), self.largest.shape)
+        if priority is not None:
+            default = jnp.where(jnp.isfinite(priority), priority, default)
+        new, mass, gate = Slots(slot[:, None], added[:, None]), self._mass(default)[:, None], None
+        if self.gate is not None:
+            assert leaving is not None and joining is not None
+            gate, mass = self._pass_gate(self.gate, new, mass, leaving, joining)
+            new = joining
+        if leaving is not None:
+            new, mass = jax.tree.map(
+                lambda *both: jnp.concatenate(both, axis=1),
+                (new, mass),
+                (leaving, jnp.zeros(leaving.slot.shape, jnp.float32)),
+            )
+        tree = self.tree.set(self._envs, new.slot, mass, new.where)
+        return self._seen(default, added).replace(tree=tree, gate=gate)
+
+    def update(
+        self, env: jax.Array, slot: jax.Array, priority: jax.Array, where: jax.Array
+    ) -> Self:
+        """Sets the priorities that `where` picks. The largest duplicate wins."""
+        seen, mass, gate = self._seen(priority, where), self._mass(priority), self.gate
+        if gate is not None:
+            address = after(jnp.where(where, gate.masses.address(env, slot), -1), self.tree.top)
+            masses = gate.masses.replace(items=put_largest(gate.masses.items, address, mass))
+            gate, where = gate.replace(masses=masses), where & gate.eligible.read(env, slot)
+        return seen.replace(tree=self.tree.set(env, slot, mass, where), gate=gate)
+
+    def remove(self, leaving: Slots) -> Self:
+        nothing = jnp.zeros(leaving.slot.shape, jnp.float32)
+        return self.replace(tree=self.tree.set(self._envs, leaving.slot, nothing, leaving.where))
+
+    def cleared(self) -> Self:
+        tree, gate = jax.tree.map(jnp.zeros_like, (self.tree, self.gate))
+        return self.replace(tree=tree, gate=gate, largest=jnp.ones_like(self.largest))
+
+    @property
+    def _envs(self) -> jax.Array:
+        return jnp.arange(len(self.largest), dtype=jnp.int32)[:, None]
+
+    def _mass(self, priority: jax.Array) -> jax.Array:
         alpha, epsilon, floor = self.options[0]
         mass = jnp.maximum(jnp.abs(priority) + epsilon, floor) ** alpha
         # Traced options cannot be checked, and a NaN from them would spread through the tree.
         return jnp.where(mass > 0, jnp.minimum(mass, MAX_MASS), 0)
 
-    def or_default(self, priority: jax.Array | None) -> jax.Array:
-        """A priority for each environment's new transition: the one given, if it is finite."""
-        default = jnp.broadcast_to(self.largest.max(), self.largest.shape)
-        return default if priority is None else jnp.where(jnp.isfinite(priority), priority, default)
-
-    def seen(self, priority: jax.Array, where: jax.Array) -> Self:
+    def _seen(self, priority: jax.Array, where: jax.Array) -> Self:
         largest = jnp.where(where, jnp.abs(priority), 0).max(initial=0)
         return self.replace(largest=jnp.maximum(self.largest, largest))
 
-    def set_masses(
-        self, env: jax.Array, slot: jax.Array, mass: jax.Array, where: jax.Array
-    ) -> Self:
-        return self.replace(tree=self.tree.set(env, slot, mass, where))
-
-    def cleared(self) -> Self:
-        return self.replace(tree=self.tree.cleared(), largest=jnp.ones_like(self.largest))
+    def _pass_gate(
+        self, gate: Gate, new: Slots, mass: jax.Array, leaving: Slots, joining: Slots
+    ) -> tuple[Gate, jax.Array]:
+        """Returns the gate after one step, and the masses of those `joining`."""
+        # The tree's top depends on every earlier read of the gate, so these writes follow them.
+        new, leaving = after((new, leaving), self.tree.top)
+        masses = gate.masses.write(new.slot, mass, new.where)
+        eligible = gate.eligible.write(leaving.slot, jnp.zeros_like(leaving.where), leaving.where)
+        eligible = eligible.write(joining.slot, joining.where, joining.where)
+        return Gate(masses, eligible), masses.read(self._envs, joining.slot)

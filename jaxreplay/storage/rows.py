@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.storage.ring import Rings
+from jaxreplay.storage.columns import Columns
 from jaxreplay.xla import put
 
 # Step numbers stop here, to share a word with the flags.
@@ -25,13 +25,13 @@ class Row(NamedTuple):
 
 
 class Rows(struct.PyTreeNode):
-    words: Rings  # each item is int32 [2 + words of reward]
+    words: Columns  # each item is int32 [2 + words of reward]
     reward_spec: jax.ShapeDtypeStruct = struct.field(pytree_node=False)
 
     @classmethod
     def allocate(cls, reward_spec: jax.ShapeDtypeStruct, num_envs: int, length: int) -> Self:
         width = _REWARD + math.prod(reward_spec.shape) * reward_spec.dtype.itemsize // 4
-        words = Rings.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
+        words = Columns.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
         return cls(words, reward_spec)
 
     def read(self, env: jax.Array, slot: jax.Array) -> Row:

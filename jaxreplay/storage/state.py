@@ -1,68 +1,103 @@
-"""The buffer: a pytree of its parts."""
+"""Buffers and rings: pytrees of their parts."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import struct
 
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations
 from jaxreplay.storage.priorities import Priorities
-from jaxreplay.storage.ring import Rings
 from jaxreplay.storage.rows import Rows
+from jaxreplay.storage.start_queue import StartQueue
 from jaxreplay.storage.streams import Streams
 
 
-class Buffer(struct.PyTreeNode):
-    """An immutable replay buffer, made by `init`. All but `capacity` and `num_envs` is private."""
+class Store(struct.PyTreeNode):
+    """What buffers and rings share, which is all that a sampler needs."""
 
     _streams: Streams
-    _rows: Rows
-    _observations: Observations
-    _action: Rings
-    _extras: Rings
-    _episode_steps: jax.Array  # steps in each running episode; 0 if the last one has ended
     _counts: Counts
     _priorities: Priorities | None
+    _starts: StartQueue | None
     _has_env_axis: bool = struct.field(pytree_node=False)
 
     @property
     def capacity(self) -> int:
-        """The most transitions it holds: `init`'s, rounded up to a multiple of `num_envs`."""
+        """The most it holds: the capacity asked for, rounded up to a multiple of `num_envs`."""
         return self._streams.length * self._streams.num_envs
 
     @property
     def num_envs(self) -> int | None:
-        """As given to `init`."""
+        """As given when it was made."""
         return self._streams.num_envs if self._has_env_axis else None
 
 
-def check_buffer(buffer: Any) -> None:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(
-            f"buffer must be a Buffer from jaxreplay.init, got {type(buffer).__name__}. "
-            f"The buffer is the first argument."
-        )
-    if stacked := buffer._episode_steps.shape[:-1]:
+class Buffer(Store):
+    """An immutable replay buffer, made by `init`. All but `capacity` and `num_envs` is private."""
+
+    _rows: Rows
+    _observations: Observations
+    _action: Columns
+    _extras: Columns
+    _episode_steps: jax.Array  # steps in each running episode; 0 if the last one has ended
+
+
+class Ring(Store):
+    """An immutable ring of any pytrees, made by `init_ring`. It knows nothing of episodes.
+
+    All but `capacity` and `num_envs` is private.
+    """
+
+    _items: Columns
+
+
+AnyStore = TypeVar("AnyStore", Buffer, Ring)
+
+
+def check_store(value: Any, kind: type[Store] = Store) -> None:
+    if not isinstance(value, kind):
+        name = "ring" if kind is Ring else "buffer"
+        made = {Buffer: "a Buffer from jaxreplay.init", Ring: "a Ring from jaxreplay.init_ring"}
+        expected = " or ".join(text for each, text in made.items() if issubclass(each, kind))
+        hint = "" if isinstance(value, Store) else f" The {name} is the first argument."
+        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
+    if stacked := value._streams.size.shape[:-1]:
         raise ValueError(
             f"buffer is a stack of buffers, of shape {stacked}. Call this function under jax.vmap."
         )
 
 
-def transition_spec(buffer: Buffer) -> Transition:
-    """The shapes and dtypes of one stored transition."""
-    obs, action, extras = buffer._observations.frames.spec, buffer._action.spec, buffer._extras.spec
+def drawable(store: Store) -> Streams:
+    """The streams of what may be drawn: the eligible starts, or else all that is held."""
+    return store._streams if store._starts is None else store._starts.streams
+
+
+def item_spec(store: Buffer | Ring) -> PyTree:
+    """The shapes and dtypes of one stored transition or item."""
+    if isinstance(store, Ring):
+        return store._items.spec
+    obs, action, extras = store._observations.frames.spec, store._action.spec, store._extras.spec
     flag = jax.ShapeDtypeStruct((), bool)
-    return Transition(obs, action, buffer._rows.reward_spec, flag, flag, obs, extras)
+    return Transition(obs, action, store._rows.reward_spec, flag, flag, obs, extras)
 
 
-def large_arrays(buffer: Buffer) -> dict[str, PyTree]:
+def large_arrays(store: Buffer | Ring) -> dict[str, PyTree]:
     """The arrays that grow with capacity, under the names that users know them by."""
+    priorities = store._priorities
+    shared = {
+        "priority tree": priorities and priorities.tree.levels,
+        "priorities of starts": priorities and jax.tree.leaves(priorities.gate),
+        "starts": store._starts and store._starts.slots.items,
+    }
+    if isinstance(store, Ring):
+        return {"items": store._items.items, **shared}
     return {
-        "obs": buffer._observations.frames.items,
-        "action": buffer._action.items,
-        "extras": buffer._extras.items,
-        "reward and flags": buffer._rows.words.items,
-        "priority tree": buffer._priorities and buffer._priorities.tree.levels,
+        "obs": store._observations.frames.items,
+        "action": store._action.items,
+        "extras": store._extras.items,
+        "reward and flags": store._rows.words.items,
+        **shared,
     }

@@ -1,16 +1,31 @@
-"""Writing one step of every environment to the parts of a buffer."""
+"""Writing one step of every environment to the parts of a buffer or a ring."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.records import Transition
-from jaxreplay.storage import ring
-from jaxreplay.storage.priorities import Priorities
+from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP, Row
-from jaxreplay.storage.state import Buffer
+from jaxreplay.storage.state import Buffer, Ring
+from jaxreplay.storage.streams import MOST_RETIRED
+from jaxreplay.xla import after
 
-# A step stores at most two observations, and no two transitions start at the same one.
-_MOST_RETIRED = 2
+
+def write_item(
+    ring: Ring, item: PyTree, mask: jax.Array, fits: jax.Array, priority: jax.Array | None
+) -> Ring:
+    """Writes leaves `[num_envs, ...]` where `mask` is set, refusing rows that do not `fit`."""
+    keep, refused = mask & fits, mask & ~fits
+    overwritten = (keep & (ring._streams.size == ring._streams.length)).astype(jnp.int32)
+    streams = ring._streams.retire(overwritten)
+    if priority is not None:
+        refused |= keep & ~jnp.isfinite(priority)
+    return ring.replace(
+        _streams=streams.grow(keep),
+        _items=ring._items.write(streams.head, item, keep),
+        _priorities=ring._priorities and ring._priorities.add(streams.head, keep, priority),
+        _counts=ring._counts.add(overwritten=overwritten, refused=refused),
+    )
 
 
 def write_step(
@@ -30,11 +45,18 @@ def write_step(
     retired = jnp.maximum(overwritten, _count_expiring(buffer, appended))
     streams = streams.retire(retired)
     # The slot now depends on the rows read above, which lets XLA write them in place.
-    slot = streams.head
+    slot, streams = streams.head, streams.grow(keep)
+    number = jnp.where(continues, buffer._episode_steps, 0)
+
+    starts, joining = buffer._starts, None
+    leaving = buffer._streams.oldest(retired, MOST_RETIRED) if _can_evict(buffer) else None
+    if starts is not None:
+        stack_is_full, slot = _start_has_full_stack(buffer, slot, number)
+        starts, leaving = starts.drop(buffer._streams, retired)
+        starts, joining = starts.admit(streams, keep, number, stack_is_full)
 
     observations, obs_slot = observations.append(step.obs, step.next_obs, begins, keep)
-    number = jnp.where(continues, buffer._episode_steps, 0)
-    rows = buffer._rows.truncate(ring.backward(slot, 1, streams.length), interrupted)
+    rows = buffer._rows.truncate(wrap.backward(slot, 1, streams.length), interrupted)
     rows = rows.write(
         slot, Row(obs_slot, number, step.terminated, step.truncated, step.reward), keep
     )
@@ -42,9 +64,11 @@ def write_step(
     episode_steps = jnp.where(ends, 0, jnp.minimum(number + 1, MAX_STEP))
     if priority is not None:
         refused |= keep & ~jnp.isfinite(priority)
+    priorities = buffer._priorities
     return buffer.replace(
-        _priorities=_prioritize(buffer, slot, keep, retired, priority),
-        _streams=streams.grow(keep),
+        _priorities=priorities and priorities.add(slot, keep, priority, leaving, joining),
+        _starts=starts,
+        _streams=streams,
         _rows=rows,
         _observations=observations,
         _action=buffer._action.write(slot, step.action, keep),
@@ -68,25 +92,24 @@ def _count_expiring(buffer: Buffer, appended: jax.Array) -> jax.Array:
     streams, observations = buffer._streams, buffer._observations
     if not _can_evict(buffer):
         return jnp.zeros_like(appended)
-    offset = jnp.arange(_MOST_RETIRED, dtype=jnp.int32)[:, None]
+    offset = jnp.arange(MOST_RETIRED, dtype=jnp.int32)[:, None]
     envs = streams.envs[None]
     oldest = buffer._rows.read(envs, streams.slot_at(envs, offset))
     expiring = (offset < streams.size[None]) & observations.expires(oldest.obs_slot, appended)
     return expiring.sum(0, dtype=jnp.int32)
 
 
-def _prioritize(
-    buffer: Buffer, slot: jax.Array, keep: jax.Array, retired: jax.Array, priority: jax.Array | None
-) -> Priorities | None:
-    """Gives the new transitions their mass, and takes it from those that `buffer` retires."""
-    priorities, streams = buffer._priorities, buffer._streams
-    if priorities is None:
-        return None
-    priority = priorities.or_default(priority)
-    changes = [(slot, priorities.mass(priority), keep)]
-    if _can_evict(buffer):
-        for offset in range(_MOST_RETIRED):
-            oldest = ring.forward(streams.tail, offset, streams.length)
-            changes.append((oldest, jnp.zeros_like(priority), offset < retired))
-    slots, masses, where = (jnp.stack(column) for column in zip(*changes, strict=True))
-    return priorities.seen(priority, keep).set_masses(streams.envs[None], slots, masses, where)
+def _start_has_full_stack(
+    buffer: Buffer, slot: jax.Array, number: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the start that a new step completes passes `full_stack`. Also returns `slot`."""
+    assert buffer._starts is not None
+    rule, streams, stack = buffer._starts.rule, buffer._streams, buffer._observations.frame_stack
+    if stack is None or not rule.full_stack:
+        return jnp.ones(slot.shape, bool), slot
+    first = number - (rule.length - 1)
+    if rule.cross_episodes and rule.length > 1:
+        start = wrap.backward(slot, rule.length - 1, streams.length)
+        first = buffer._rows.read(streams.envs, start).step
+        slot = after(slot, first)
+    return first >= stack.size - 1, slot

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.records import Index
-from jaxreplay.storage import ring
+from jaxreplay.storage import wrap
+
+# A step stores at most two observations, and no two transitions start at the same one.
+MOST_RETIRED = 2
+
+
+class Slots(NamedTuple):
+    """A few slots of each environment: those of `slot` that `where` picks, `[num_envs, few]`."""
+
+    slot: jax.Array
+    where: jax.Array
 
 
 class Position(NamedTuple):
@@ -48,7 +58,7 @@ class Streams(struct.PyTreeNode):
     @property
     def head(self) -> jax.Array:
         """The slot each environment writes next."""
-        return ring.forward(self.tail, self.size, self.length)
+        return wrap.forward(self.tail, self.size, self.length)
 
     def total(self) -> jax.Array:
         return self.size.sum(dtype=jnp.int32)
@@ -57,25 +67,41 @@ class Streams(struct.PyTreeNode):
         """Lets go of each environment's oldest `count`."""
         wrapped = count >= self.length - self.tail
         return self.replace(
-            tail=ring.forward(self.tail, count, self.length),
+            tail=wrap.forward(self.tail, count, self.length),
             lap=self.lap + wrapped.astype(jnp.uint32),
             size=self.size - count,
         )
+
+    def cleared(self) -> Self:
+        return self.retire(self.size)
+
+    def oldest(self, count: jax.Array, most: int) -> Slots:
+        """Each environment's oldest `count`, which is at most `most`."""
+        offset = jnp.arange(min(most, self.length), dtype=jnp.int32)[None]
+        return Slots(self.slot_at(self.envs[:, None], offset), offset < count[:, None])
 
     def grow(self, where: jax.Array) -> Self:
         return self.replace(size=self.size + where.astype(jnp.int32))
 
     def slot_at(self, env: jax.Array, offset: jax.Array) -> jax.Array:
-        return ring.forward(self.tail[env], offset, self.length)
+        return wrap.forward(self.tail[env], offset, self.length)
 
     def index(self, env: jax.Array, slot: jax.Array, valid: jax.Array) -> Index:
         """Names the items now in these slots; where not `valid`, the index is dead for good."""
         lap = self.lap[env] + (slot < self.tail[env]).astype(jnp.uint32)
         return Index(env, jnp.where(valid, slot, -1), lap)
 
+    def beside(self, at: Position, steps: jax.Array) -> Position:
+        """The items `steps` later than `at`, or earlier if negative, along a new leading axis."""
+        steps = jnp.expand_dims(steps, range(1, 1 + at.env.ndim))
+        at = jax.tree.map(lambda x: x[None], at)
+        held = at.live & (steps >= -at.offset) & (steps < self.size[at.env] - at.offset)
+        slot = wrap.forward(at.slot, steps % self.length, self.length)
+        return Position(at.env, jnp.where(held, slot, self.length), at.offset + steps, held)
+
     def locate(self, index: Index) -> Position:
         now = self.index(index._env, index._slot, jnp.asarray(True))
-        offset = ring.backward(index._slot, self.tail[index._env], self.length)
+        offset = wrap.backward(index._slot, self.tail[index._env], self.length)
         live = (
             (index._env >= 0)
             & (index._env < self.num_envs)

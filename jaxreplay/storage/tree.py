@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.xla import after, put, take
+from jaxreplay.xla import after, put, put_largest, take
 
 _FAN_OUT_BITS = 3
 FAN_OUT = 1 << _FAN_OUT_BITS
@@ -50,23 +50,27 @@ class SumTree(struct.PyTreeNode):
             family = node >> _FAN_OUT_BITS, node & (FAN_OUT - 1)
             row, column = (node, None) if level is self.top else family
             if height == 0:
-                emptied = put(level, row, jnp.zeros_like(value), column)
-                levels.append(put(emptied, row, value, column, "max"))
+                levels.append(put_largest(level, row, value, column))
             else:
                 levels.append(put(level, row, running_sums(take(levels[-1], node))[-1], column))
         return self.replace(levels=tuple(levels[:-1]), top=levels[-1])
 
-    def cleared(self) -> Self:
-        return jax.tree.map(jnp.zeros_like, self)
+    def crown(self, roots: int) -> list[jax.Array]:
+        """The top level and those above it, downwards from one family for each of `roots`.
 
-    def from_the_root(self) -> list[jax.Array]:
-        """All levels over all environments, from the root's one family down to the leaves."""
-        levels, nodes = list(self.levels), self.top
-        while True:
+        The environments are shared evenly among the roots, each of which pads its own nodes.
+        """
+        width, depth = len(self.top) // roots, 1
+        while FAN_OUT**depth < width:
+            depth += 1
+        nodes = self.top.reshape(roots, width)
+        # One root needs whole families only. Several need whole subtrees, to keep them apart.
+        whole = FAN_OUT if roots == 1 else FAN_OUT**depth
+        nodes, levels = jnp.pad(nodes, ((0, 0), (0, -width % whole))).ravel(), []
+        for _ in range(depth):
             levels.append(jnp.pad(nodes, (0, -len(nodes) % FAN_OUT)).reshape(-1, FAN_OUT))
-            if len(levels[-1]) == 1:
-                return levels[::-1]
             nodes = running_sums(levels[-1])[-1]
+        return levels[::-1]
 
 
 def running_sums(families: jax.Array) -> list[jax.Array]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxreplay.storage.state import Buffer, large_arrays
+from jaxreplay.storage.state import Buffer, Ring, large_arrays
 from jaxreplay.testing.hlo import find_copies
 
 _NO_DONATION = (
@@ -37,7 +37,7 @@ def assert_in_place(
 
     Args:
         fn: Your step, from `jax.jit` with the donation you really use.
-        *args: Its arguments. Every `Buffer` in them is watched, however deeply it is nested.
+        *args: Its arguments. Every `Buffer` and `Ring` in them is watched, however deeply nested.
         donate_argnums: For an `fn` that is not jitted, such as a scan's body: what to donate.
         **kwargs: Its keyword arguments.
 
@@ -64,8 +64,8 @@ def assert_in_place(
     names = dict(_watched(lowered.args_info))
     if not names:
         raise ValueError(
-            "There is no Buffer among the arguments. If fn makes its own buffer, check the step "
-            "that it scans instead."
+            "There is no Buffer or Ring among the arguments. If fn makes its own buffer, check "
+            "the step that it scans instead."
         )
     compiled = lowered.compile()
     # Unused arguments have no sharding, and are no parameters of the compiled program.
@@ -89,8 +89,10 @@ def assert_in_place(
 def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
     """The identity of each large array among the arguments, and a name for it."""
     for kind, tree in zip(("args", "kwargs"), args_info, strict=True):
-        for path, node in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Buffer)):
-            if isinstance(node, Buffer):
+        for path, node in jax.tree.leaves_with_path(
+            tree, lambda node: isinstance(node, Buffer | Ring)
+        ):
+            if isinstance(node, Buffer | Ring):
                 for part, arrays in large_arrays(node).items():
                     for inner, info in jax.tree.leaves_with_path(arrays):
                         where, leaf = jax.tree_util.keystr(path), jax.tree_util.keystr(inner)

@@ -1,7 +1,6 @@
 """Reading n-step transitions."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,39 +9,10 @@ import jax.numpy as jnp
 from jaxreplay.checks import options
 from jaxreplay.checks.index import as_index
 from jaxreplay.records import Batch, Draw, Index
-from jaxreplay.sampling.draw import Request, check_request
-from jaxreplay.storage import ring
-from jaxreplay.storage.rows import Row
-from jaxreplay.storage.state import Buffer, check_buffer
-from jaxreplay.storage.streams import Position
-
-
-def sample(
-    buffer: Buffer,
-    key: jax.Array,
-    batch_size: int | Sequence[int],
-    *,
-    n_step: int = 1,
-    gamma: Any = None,
-    beta: Any = 1.0,
-    uniform: bool = False,
-    normalize: bool = True,
-) -> Batch:
-    """Returns a random batch: `draw`, then `transitions`, which describe the options.
-
-    Every leaf of the `Batch` starts with the shape `batch_size`.
-
-    Example:
-        >>> step = jrp.Transition(jnp.zeros(3), 0, 1.0, False, False, jnp.ones(3))
-        >>> buffer = jrp.add(jrp.init(step, 8), step)
-        >>> batch = jrp.sample(buffer, jax.random.key(0), 2, gamma=0.5)
-        >>> batch.obs.shape, batch.discount.tolist()
-        ((2, 3), [0.5, 0.5])
-    """
-    check_buffer(buffer)
-    n_step, gamma = _check_horizon(buffer, n_step, gamma)
-    request = check_request(key, batch_size, beta, uniform, normalize)
-    return _sample(buffer, request, gamma, n_step)
+from jaxreplay.storage import wrap
+from jaxreplay.storage.state import Buffer, Store, check_store
+from jaxreplay.views.chosen import after_extras, weights
+from jaxreplay.xla import select
 
 
 def transitions(
@@ -71,14 +41,16 @@ def transitions(
         >>> batch.steps.item(), batch.reward.item(), batch.discount.item(), batch.next_obs.item()
         (2, 1.5, 0.25, 2)
     """
-    check_buffer(buffer)
+    check_store(buffer, Buffer)
     as_index(index)
-    n_step, gamma = _check_horizon(buffer, n_step, gamma)
-    return _transitions(buffer, index, gamma, n_step)
+    n_step, gamma = check_horizon(buffer, n_step, gamma)
+    return read_transitions(buffer, index, gamma, n_step)
 
 
-def _check_horizon(buffer: Buffer, n_step: Any, gamma: Any) -> tuple[int, Any]:
+def check_horizon(buffer: Store, n_step: Any, gamma: Any) -> tuple[int, Any]:
     n_step = options.whole_number("n_step", n_step)
+    if not isinstance(buffer, Buffer) and (n_step > 1 or gamma is not None):
+        raise ValueError("A ring has no rewards or episodes, so it takes no n_step or gamma.")
     if gamma is not None:
         gamma = options.scalar("gamma", gamma, maximum=1)
     elif n_step > 1:
@@ -87,28 +59,22 @@ def _check_horizon(buffer: Buffer, n_step: Any, gamma: Any) -> tuple[int, Any]:
 
 
 @functools.partial(jax.jit, static_argnames="n_step")
-def _sample(buffer: Buffer, request: Request, gamma: jax.Array | None, n_step: int) -> Batch:
-    return _transitions(buffer, request.draw_from(buffer), gamma, n_step)
-
-
-@functools.partial(jax.jit, static_argnames="n_step")
-def _transitions(
+def read_transitions(
     buffer: Buffer, chosen: Draw | Index, gamma: jax.Array | None, n_step: int
 ) -> Batch:
     index = as_index(chosen)
     start = buffer._streams.locate(index)
-    rows, taken = _read_ahead(buffer, start, n_step)
+    ahead = buffer._streams.beside(start, jnp.arange(n_step, dtype=jnp.int32))
+    rows = buffer._rows.read(ahead.env, ahead.slot)
+    taken = steps_taken(ahead.live, rows.terminated | rows.truncated)
     steps = taken.sum(0, dtype=jnp.int32)
     terminated = (taken & rows.terminated).any(0)
-    reward, discount = _discount(rows.reward, taken, steps, terminated, gamma)
+    reward, discount = discounted(rows.reward, taken, steps, terminated, gamma)
 
     observations = buffer._observations
     obs_slot, step = rows.obs_slot[0], rows.step[0]
-    next_slot = ring.forward(obs_slot, steps, observations.slots)
-    weight = probability = None
-    if isinstance(chosen, Draw):
-        weight = jnp.where(start.live, chosen.weight, 0)
-        probability = jnp.where(start.live, chosen.probability, 0)
+    next_slot = wrap.forward(obs_slot, steps, observations.slots)
+    extras = buffer._extras.read(start.env, start.slot)
     return Batch(
         obs=observations.read(start.env, obs_slot, step, start.live),
         action=buffer._action.read(start.env, start.slot),
@@ -118,26 +84,20 @@ def _transitions(
         truncated=(taken & rows.truncated).any(0),
         steps=steps,
         next_obs=observations.read(start.env, next_slot, step + steps, start.live),
-        extras=buffer._extras.read(start.env, start.slot),
-        index=index,
+        extras=extras,
+        index=after_extras(index, extras),
         valid=start.live,
-        weight=weight,
-        probability=probability,
+        **weights(chosen, start.live),
     )
 
 
-def _read_ahead(buffer: Buffer, start: Position, n_step: int) -> tuple[Row, jax.Array]:
-    """Reads `[n_step, *batch]` rows, and says which belong to the transition."""
-    streams = buffer._streams
-    ahead = jnp.expand_dims(jnp.arange(n_step, dtype=jnp.int32), range(1, 1 + start.env.ndim))
-    held = start.live[None] & (ahead < (streams.size[start.env] - start.offset)[None])
-    slot = jnp.where(held, ring.forward(start.slot[None], ahead, streams.length), streams.length)
-    rows = buffer._rows.read(start.env[None], slot)
-    last = jnp.where(rows.terminated | rows.truncated, ahead, n_step).min(0, keepdims=True)
-    return rows, held & (ahead <= last)
+def steps_taken(held: jax.Array, ends: jax.Array) -> jax.Array:
+    """Which of `[n_step, *batch]` consecutive steps belong to the transition."""
+    ahead = jax.lax.broadcasted_iota(jnp.int32, held.shape, 0)
+    return held & (ahead <= jnp.where(ends, ahead, len(held)).min(0, keepdims=True))
 
 
-def _discount(
+def discounted(
     rewards: jax.Array,
     taken: jax.Array,
     steps: jax.Array,
@@ -149,8 +109,7 @@ def _discount(
         return rewards[0], None
     n_step = len(rewards)
     powers = gamma.astype(rewards.dtype) ** jnp.arange(n_step + 1, dtype=rewards.dtype)
-    # Selecting, where multiplying by 0 would let another episode's NaN through.
-    rewards = jnp.where(jnp.expand_dims(taken, range(taken.ndim, rewards.ndim)), rewards, 0)
+    rewards = select(taken, rewards, 0)
     reward = (jnp.expand_dims(powers[:-1], range(1, rewards.ndim)) * rewards).sum(0)
     discount = jnp.where(terminated | (steps == 0), 0, powers[steps])
     return reward, jax.lax.broadcast_in_dim(discount, reward.shape, range(discount.ndim))

@@ -30,3 +30,19 @@ def test_dqn_solves_cartpole(tmp_path):
 def test_rainbow_beats_a_random_policy(tmp_path):
     random, agent = scores("rainbow", tmp_path, "--steps", "3000")
     assert agent > 5 * random
+
+
+def test_ppo_solves_cartpole_for_every_lambda(tmp_path):
+    returns = scores("ppo", tmp_path)
+    assert len(returns) == 4
+    assert min(returns) >= 475
+
+
+def test_acer_solves_cartpole(tmp_path):
+    assert scores("acer", tmp_path)[0] >= 400
+
+
+def test_r2d2_needs_its_memory(tmp_path):
+    recurrent, memoryless = scores("r2d2", tmp_path)
+    assert recurrent > 0.9
+    assert abs(memoryless) < 0.2

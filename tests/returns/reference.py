@@ -42,3 +42,47 @@ def nstep(reward, next_value, terminated, truncated, n_step, gamma):
         bootstrap = 0 if terminated[steps[-1]] else gamma ** len(steps) * next_value[steps[-1]]
         targets.append(sum(gamma ** (k - t) * reward[k] for k in steps) + bootstrap)
     return targets
+
+
+def discounted(reward, next_value, terminated, truncated, valid, gamma):
+    targets = np.zeros(len(reward))
+    for t in np.flatnonzero(valid):
+        steps = list(steps_from(t, terminated, truncated, valid))
+        bootstrap = 0 if terminated[steps[-1]] else gamma ** len(steps) * next_value[steps[-1]]
+        targets[t] = sum(gamma ** (k - t) * reward[k] for k in steps) + bootstrap
+    return targets
+
+
+def lambda_return(reward, next_value, terminated, truncated, valid, gamma, lam):
+    """The mixture of n-step returns, whose longest takes all the weight that is left."""
+    targets = np.zeros(len(reward))
+    for t in np.flatnonzero(valid):
+        longest = len(list(steps_from(t, terminated, truncated, valid)))
+        for n in range(1, longest + 1):
+            part = [each[t : t + n] for each in (reward, next_value, terminated, truncated)]
+            weight = lam ** (n - 1) * (1 if n == longest else 1 - lam)
+            targets[t] += weight * nstep(*part, n, gamma)[0]
+    return targets
+
+
+def retrace(reward, q, next_value, ratio, terminated, truncated, valid, gamma, lam):
+    delta = reward + gamma * np.where(terminated, 0, next_value) - q
+    trace, targets = gamma * lam * np.minimum(ratio, 1), np.where(valid, q, 0)
+    for t in range(len(reward)):
+        for k in steps_from(t, terminated, truncated, valid):
+            targets[t] += trace[t + 1 : k + 1].prod() * delta[k]
+    return targets
+
+
+def vtrace(
+    reward, value, next_value, ratio, terminated, truncated, valid, gamma, lam, max_rho, max_c
+):
+    next_value, rho = np.where(terminated, 0, next_value), np.minimum(ratio, max_rho)
+    delta, trace = reward + gamma * next_value - value, gamma * lam * np.minimum(ratio, max_c)
+    advantages, targets = np.zeros(len(reward)), np.where(valid, value, 0)
+    for t in reversed(np.flatnonzero(valid)):
+        steps = list(steps_from(t, terminated, truncated, valid))
+        targets[t] += sum(trace[t:k].prod() * rho[k] * delta[k] for k in steps)
+        bootstrap = next_value[t] + (lam * (targets[t + 1] - value[t + 1]) if steps[1:] else 0)
+        advantages[t] = rho[t] * (reward[t] + gamma * bootstrap - value[t])
+    return advantages, targets

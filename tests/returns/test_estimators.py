@@ -24,6 +24,7 @@ def test_the_last_reward_of_an_episode_counts():
     zeros = np.zeros(4)
     advantage, target = jrp.compute_gae([1, 2, 4, 8], zeros, zeros, [0, 1, 0, 0], gamma=0.5, lam=1)
     assert advantage.tolist() == target.tolist() == [2, 2, 8, 8]
+    assert jrp.discounted_return([1, 2, 4, 8], [0, 1, 0, 0], gamma=0.5).tolist() == [2, 2, 8, 8]
 
 
 def test_truncation_bootstraps():
@@ -47,11 +48,56 @@ def test_nstep_by_hand():
     assert target.tolist() == [2, 2, 10.5, 13]
 
 
+def with_gaps(seed, time):
+    """A rollout with NaN in all that must be dropped, and importance ratios."""
+    reward, value, next_value, *flags = reference.random_rollout(seed, (time, 4))
+    rng = np.random.default_rng(seed + 1)
+    valid, log_ratio = rng.random((time, 4)) < 0.85, rng.normal(size=(time, 4)) / 2
+    log_ratio[rng.random((time, 4)) < 0.1] = -np.inf
+    reward[~valid] = value[~valid] = log_ratio[~valid] = next_value[~valid | flags[0]] = np.nan
+    return reward, value, next_value, log_ratio, flags, valid
+
+
+@given(SEEDS, st.sampled_from([1, 12]), FRACTIONS, FRACTIONS)
+def test_returns_match_their_definitions(seed, time, gamma, lam):
+    reward, _, next_value, _, flags, valid = with_gaps(seed, time)
+    for bootstrap, given_value in [(next_value, next_value), (np.zeros_like(reward), None)]:
+        assert_close(
+            jrp.discounted_return(reward, *flags, gamma=gamma, next_value=given_value, valid=valid),
+            reference.by_column(
+                reference.discounted, reward, bootstrap, *flags, valid, gamma=gamma
+            ),
+        )
+    series, options = (reward, next_value, *flags), {"gamma": gamma, "lam": lam}
+    expected = reference.by_column(reference.lambda_return, *series, valid, **options)
+    assert_close(jrp.lambda_return(*series, valid=valid, **options), expected)
+
+
+@given(SEEDS, FRACTIONS, FRACTIONS, st.sampled_from([1.0, 1.5, np.inf]), st.sampled_from([0, 1.2]))
+def test_off_policy_targets_match_their_definitions(seed, gamma, lam, max_rho, max_c):
+    *series, log_ratio, flags, valid = with_gaps(seed, 12)
+    columns, options = (*series, np.exp(log_ratio), *flags, valid), {"gamma": gamma, "lam": lam}
+    assert_close(
+        jrp.retrace(*series, log_ratio, *flags, valid=valid, **options),
+        reference.by_column(reference.retrace, *columns, **options),
+    )
+    options |= {"max_rho": max_rho, "max_c": max_c}
+    assert_close(
+        jrp.vtrace(*series, log_ratio, *flags, valid=valid, **options),
+        reference.by_column(reference.vtrace, *columns, **options),
+    )
+
+
+@pytest.mark.parametrize("log_ratio", [0, 1000, np.inf])
+def test_vtrace_with_clipped_ratios_is_gae(log_ratio):
+    options, ratios = {"gamma": 0.9, "lam": 0.7}, np.full((12, 4), log_ratio)
+    came = jrp.vtrace(*ROLLOUT[:3], ratios, *ROLLOUT[3:], **options)
+    assert_close(came, jrp.compute_gae(*ROLLOUT, **options))
+
+
 @given(SEEDS, st.sampled_from([1, 12]), FRACTIONS, FRACTIONS)
 def test_gae_matches_the_definition(seed, time, gamma, lam):
-    reward, value, next_value, *flags = reference.random_rollout(seed, (time, 4))
-    valid = np.random.default_rng(seed + 1).random((time, 4)) < 0.85
-    reward[~valid] = value[~valid] = next_value[~valid | flags[0]] = np.nan
+    reward, value, next_value, _, flags, valid = with_gaps(seed, time)
     series, options = (reward, value, next_value, *flags), {"gamma": gamma, "lam": lam}
     advantage, target = jrp.compute_gae(*series, valid=valid, **options)
     expected = reference.by_column(reference.gae, *series, valid, **options)
@@ -83,6 +129,10 @@ def estimate(reward, value, next_value, terminated, truncated, gamma=0.9):
     return (
         *jrp.compute_gae(reward, value, next_value, terminated, truncated, gamma=gamma, lam=gamma),
         jrp.nstep_return(reward, next_value, terminated, truncated, n_step=3, gamma=gamma),
+        jrp.discounted_return(reward, terminated, truncated, gamma=gamma),
+        jrp.lambda_return(reward, next_value, terminated, truncated, gamma=gamma, lam=gamma),
+        jrp.retrace(reward, value, next_value, value, terminated, truncated, gamma=gamma),
+        *jrp.vtrace(reward, value, next_value, value, terminated, truncated, gamma=gamma),
     )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage import ring
+from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP
 from tests.helpers import contents, filled, held, path, step
 
@@ -55,5 +55,5 @@ def test_slot_arithmetic_in_the_longest_ring():
     length = 2**31 - 2
     for slot in (0, 1, length - 1):
         for steps in (0, 1, length - 1, length):
-            assert ring.forward(jnp.int32(slot), steps, length) == (slot + steps) % length
-            assert ring.backward(jnp.int32(slot), steps, length) == (slot - steps) % length
+            assert wrap.forward(jnp.int32(slot), steps, length) == (slot + steps) % length
+            assert wrap.backward(jnp.int32(slot), steps, length) == (slot - steps) % length

@@ -1,4 +1,4 @@
-"""One ring of items per environment, and arithmetic on slots that never overflows int32."""
+"""One ring of items per environment."""
 
 from typing import Self
 
@@ -10,18 +10,7 @@ from jaxreplay.records import PyTree
 from jaxreplay.xla import put, take
 
 
-def forward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
-    """The slot `steps` later, for `0 <= steps <= length`."""
-    return backward(slot, length - steps, length)
-
-
-def backward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
-    """The slot `steps` earlier, for `0 <= steps <= length`."""
-    slot = slot - steps
-    return jnp.where(slot < 0, slot + length, slot)
-
-
-class Rings(struct.PyTreeNode):
+class Columns(struct.PyTreeNode):
     """The environments' rings, end to end in leaves of shape `[num_envs * (length + 1), ...]`.
 
     Each ring's last slot, `length`, is blank: it is never written. Invalid rows and zero padding
@@ -54,5 +43,12 @@ class Rings(struct.PyTreeNode):
 
     def write(self, slot: jax.Array, items: PyTree, where: jax.Array) -> Self:
         """Writes the items that `where` picks. Both it and `slot` are `[num_envs, ...]`."""
-        address = self.write_address(slot, where)
-        return self.replace(items=jax.tree.map(lambda x, y: put(x, address, y), self.items, items))
+        return self.write_at(self.write_address(slot, where), items)
+
+    def write_at(self, address: jax.Array, items: PyTree) -> Self:
+        """Writes at distinct addresses, dropping negative ones. A None keeps what is there."""
+        return self.replace(
+            items=jax.tree.map(
+                lambda old, new: old if new is None else put(old, address, new), self.items, items
+            )
+        )

@@ -1,0 +1,47 @@
+"""Add, and sample 32 full sequences of 80 steps, beside flashbax's trajectory buffer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import flashbax
+import jax
+import jax.numpy as jnp
+
+import jaxreplay as jrp
+from benchmarks import flashbax_peer, workload
+from benchmarks.timing import Result, Timer, race, time_cycles
+
+BATCH_SIZE, LENGTH = 32, 80
+
+
+def ours(data: jrp.Transition) -> Timer:
+    def cycle(buffer: jrp.Buffer, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
+        buffer = jrp.add(buffer, step)
+        chosen = jrp.draw(buffer, key, BATCH_SIZE)
+        return buffer, jrp.sequences(buffer, chosen, LENGTH, cross_episodes=True)
+
+    starts = jrp.Starts(LENGTH, cross_episodes=True)
+    return time_cycles(cycle, workload.full_buffer(data, starts=starts), data)
+
+
+def theirs(data: jrp.Transition, same_fields: bool) -> Timer:
+    buffer = flashbax.make_trajectory_buffer(**flashbax_peer.options(LENGTH + 1, BATCH_SIZE))
+
+    def cycle(state: Any, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
+        state = flashbax_peer.add(buffer, state, step)
+        window = buffer.sample(state, key).experience
+        if same_fields:
+            window = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), window)
+            window = jax.tree.map(lambda x: x[:-1], window) | {"next_obs": window["obs"][1:]}
+        return state, window
+
+    return time_cycles(cycle, flashbax_peer.full_state(buffer, data), data)
+
+
+def run() -> Iterator[Result]:
+    data = workload.steps()
+    peers = {
+        "flashbax, time-major with next_obs": {"trajectory buffer": theirs(data, True)},
+        "flashbax, raw windows": {"trajectory buffer": theirs(data, False)},
+    }
+    yield from race(f"Sequences, {BATCH_SIZE} x {LENGTH}", ours(data), peers)

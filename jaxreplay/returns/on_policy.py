@@ -1,0 +1,74 @@
+"""Discounted returns and lambda returns."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.returns.backward import Later, estimate
+
+
+def discounted_return(
+    reward: Any,
+    terminated: Any,
+    truncated: Any = None,
+    *,
+    gamma: Any,
+    next_value: Any = None,
+    valid: Any = None,
+) -> Array:
+    """Returns each step's reward to go, in `reward`'s shape.
+
+        target[t] = reward[t] + gamma * target[t + 1]
+
+    Where an episode is cut short, by `truncated`, an invalid step or the end of the arrays,
+    `next_value[t]` stands for `target[t + 1]`. Without `next_value` that is 0. The arguments are
+    as in `compute_gae`.
+
+    Example:
+        >>> jrp.discounted_return([1, 2, 4, 8], terminated=[0, 1, 0, 0], gamma=0.5).tolist()
+        [2.0, 2.0, 8.0, 8.0]
+    """
+    series = {"reward": reward} | ({} if next_value is None else {"next_value": next_value})
+    return estimate(_discounted, series, (terminated, truncated, valid), {"gamma": gamma})
+
+
+def lambda_return(
+    reward: Any,
+    next_value: Any,
+    terminated: Any,
+    truncated: Any = None,
+    *,
+    gamma: Any,
+    lam: Any,
+    valid: Any = None,
+) -> Array:
+    """Returns the TD(lambda) targets, in `reward`'s shape.
+
+        target[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * target[t + 1])
+
+    Where an episode is cut short, `next_value[t]` stands for `target[t + 1]`; termination drops
+    both. The arguments are as in `compute_gae`. With the largest action value as `next_value`,
+    this is Peng's Q(lambda).
+
+    Example:
+        >>> jrp.lambda_return([1, 2], [4, 8], terminated=[0, 0], gamma=0.5, lam=0.5).tolist()
+        [3.5, 6.0]
+    """
+    series = {"reward": reward, "next_value": next_value}
+    return estimate(_lambda, series, (terminated, truncated, valid), {"gamma": gamma, "lam": lam})
+
+
+def _discounted(
+    later: Later, reward: Array, gamma: Array, next_value: Array | float = 0
+) -> tuple[Array, Array]:
+    target = reward + gamma * jnp.where(later.linked, later.value, next_value)
+    return target, target
+
+
+def _lambda(
+    later: Later, reward: Array, next_value: Array, gamma: Array, lam: Array
+) -> tuple[Array, Array]:
+    mixed = (1 - lam) * next_value + lam * later.value
+    target = reward + gamma * jnp.where(later.linked, mixed, next_value)
+    return target, target

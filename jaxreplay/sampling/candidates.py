@@ -1,0 +1,48 @@
+"""What a sampler chooses among, and how a batch's rows are shared among environments."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.records import Index
+from jaxreplay.storage.state import Store, drawable
+
+# Up to here, comparing with every environment beats a binary search.
+_FEW_ENVS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    """The transitions that may be drawn, numbered oldest first, environment after environment."""
+
+    store: Store
+
+    @property
+    def sizes(self) -> jax.Array:
+        return drawable(self.store).size
+
+    def total(self) -> jax.Array:
+        return self.sizes.sum(dtype=jnp.int32)
+
+    def index(self, number: jax.Array, valid: jax.Array) -> Index:
+        sizes = self.sizes
+        ends = jnp.cumsum(sizes, dtype=jnp.int32)
+        method = "compare_all" if len(sizes) <= _FEW_ENVS else "scan"
+        env = jnp.searchsorted(ends[:-1], number, side="right", method=method).astype(jnp.int32)
+        return self.index_in(env, number - (ends - sizes)[env], valid)
+
+    def index_in(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
+        """Names each environment's `rank`-th candidate."""
+        streams, starts = self.store._streams, self.store._starts
+        slot = streams.slot_at(env, rank) if starts is None else starts.slot_of(env, rank)
+        return streams.index(env, slot, valid)
+
+
+def share_rows(shape: tuple[int, ...], groups: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts the last axis into equal blocks. Returns each row's group, and its number in it."""
+    row, block = jnp.arange(math.prod(shape), dtype=jnp.int32), shape[-1] // groups if shape else 1
+    if groups == 1:
+        return jnp.zeros_like(row), row
+    return row // block % groups, row // (block * groups) * block + row % block

@@ -1,0 +1,90 @@
+"""Shuffling a rollout into minibatches."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.checks import arrays, options
+from jaxreplay.records import PyTree
+from jaxreplay.sampling import shuffle
+from jaxreplay.xla import take
+
+
+def minibatches(
+    data: PyTree,
+    key: jax.Array,
+    batch_size: int,
+    *,
+    batch_dims: int = 2,
+    drop_remainder: bool = False,
+    keep_time: bool = False,
+) -> PyTree:
+    """Shuffles the rows of `data` into minibatches, each row once, ready for `lax.scan`.
+
+    The order depends only on the key and the number of rows.
+
+    Args:
+        data: Any pytree whose leaves share their first `batch_dims` axes: `[time, num_envs, ...]`.
+        key: One PRNG key; use a new one for each epoch.
+        batch_size: Rows in a minibatch. Static.
+        batch_dims: How many leading axes are flattened into rows.
+        drop_remainder: Leave out the random rows that do not fill a minibatch, instead of raising.
+        keep_time: For recurrent policies: keep the first axis whole, and shuffle only the others.
+            A row is then one environment's whole rollout.
+
+    Returns:
+        `data` with leaves `[n, batch_size, ...]`, or `[n, time, batch_size, ...]` with `keep_time`.
+
+    Example:
+        >>> rollout = {"obs": jnp.zeros((16, 8, 3)), "advantage": jnp.zeros((16, 8))}
+        >>> jrp.minibatches(rollout, jax.random.key(0), 32)["obs"].shape
+        (4, 32, 3)
+        >>> jrp.minibatches(rollout, jax.random.key(0), 4, keep_time=True)["obs"].shape
+        (2, 16, 4, 3)
+    """
+    key, batch_size = options.prng_key(key), options.whole_number("batch_size", batch_size)
+    keep_time = options.switch("keep_time", keep_time)
+    batch_dims = options.whole_number("batch_dims", batch_dims, minimum=1 + keep_time)
+    data, shape = _check_data(data, batch_dims)
+    rows, kind = math.prod(shape[keep_time:]), "environments" if keep_time else "rows"
+    if math.prod(shape) > options.INT32_MAX:
+        raise ValueError(f"data has {math.prod(shape):,} rows, past the limit of 2**31 - 1.")
+    if rows % batch_size and not options.switch("drop_remainder", drop_remainder):
+        raise ValueError(
+            f"batch_size {batch_size} does not divide data's {rows} {kind}. Choose one that does, "
+            f"or pass drop_remainder=True to leave {rows % batch_size} out of each epoch."
+        )
+    if rows < batch_size:
+        raise ValueError(f"batch_size {batch_size} is more than data's {rows} {kind}.")
+    return _minibatches(data, key, shape, batch_size, keep_time)
+
+
+def _check_data(data: PyTree, batch_dims: int) -> tuple[PyTree, arrays.Shape]:
+    spec = arrays.describe("data", data)
+    leaves = jax.tree.leaves_with_path(spec)
+    if not leaves:
+        raise ValueError(f"data must hold at least one array, got {data!r}.")
+    shape = leaves[0][1].shape[:batch_dims]
+    for path, leaf in leaves:
+        if leaf.ndim < batch_dims or leaf.shape[:batch_dims] != shape:
+            expected = f"{batch_dims} axes" if leaf.ndim < batch_dims else f"the others' {shape}"
+            raise ValueError(
+                f"data{jax.tree_util.keystr(path)} has shape {leaf.shape}, expected it to start "
+                f"with {expected}. batch_dims says how many leading axes are rows."
+            )
+    return arrays.conform("data", data, spec, arrays.Axes()), shape
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "batch_size", "keep_time"))
+def _minibatches(
+    data: PyTree, key: jax.Array, shape: arrays.Shape, batch_size: int, keep_time: bool
+) -> PyTree:
+    rows = math.prod(shape[keep_time:])
+    words = jax.random.bits(key, (shuffle.words_for(rows),), jnp.uint32)
+    positions = jnp.arange(rows - rows % batch_size, dtype=jnp.int32)
+    order = shuffle.permute(positions, rows, words).reshape(-1, batch_size)
+    if keep_time:
+        order = order[:, None] + rows * jnp.arange(shape[0], dtype=jnp.int32)[None, :, None]
+    return jax.tree.map(lambda leaf: take(jax.lax.collapse(leaf, 0, len(shape)), order), data)

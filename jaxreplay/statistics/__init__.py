@@ -1,0 +1,1 @@
+"""Means and variances, for advantages and for observations."""

@@ -1,0 +1,22 @@
+"""What every view passes on from the index it was given."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.records import Draw, Index, PyTree
+from jaxreplay.xla import after
+
+
+def weights(chosen: Draw | Index, live: jax.Array) -> dict[str, jax.Array | None]:
+    """A draw's `weight` and `probability`, as 0 where it has died since."""
+    if not isinstance(chosen, Draw):
+        return {"weight": None, "probability": None}
+    return {
+        "weight": jnp.where(live, chosen.weight, 0),
+        "probability": jnp.where(live, chosen.probability, 0),
+    }
+
+
+def after_extras(index: Index, extras: PyTree) -> Index:
+    """Orders an `update_extras` through this index after the read, so that it copies nothing."""
+    return index.replace(_slot=after(index._slot, extras))

@@ -1,0 +1,60 @@
+"""The usual read in one call: a draw, and then its view."""
+
+import functools
+from typing import Any, overload
+
+import jax
+
+from jaxreplay.checks import options
+from jaxreplay.records import Batch, Items
+from jaxreplay.sampling.draw import Request, check_request
+from jaxreplay.storage.state import Buffer, Ring, check_store
+from jaxreplay.views.items import read_items
+from jaxreplay.views.transitions import check_horizon, read_transitions
+
+
+@overload
+def sample(
+    buffer: Buffer, key: jax.Array, batch_size: options.BatchSize, **settings: Any
+) -> Batch: ...
+@overload
+def sample(
+    buffer: Ring, key: jax.Array, batch_size: options.BatchSize, **settings: Any
+) -> Items: ...
+def sample(  # type: ignore[misc]  # the overloads leave the keywords to this signature
+    buffer: Buffer | Ring,
+    key: jax.Array,
+    batch_size: options.BatchSize,
+    *,
+    n_step: int = 1,
+    gamma: Any = None,
+    beta: Any = 1.0,
+    uniform: bool = False,
+    normalize: bool = True,
+    per_env: bool = False,
+) -> Batch | Items:
+    """Returns a random batch: `draw`, then `transitions`, which describe the options.
+
+    A buffer gives a `Batch`, and a ring `Items`. Every leaf starts with the shape `batch_size`.
+
+    Example:
+        >>> step = jrp.Transition(jnp.zeros(3), 0, 1.0, False, False, jnp.ones(3))
+        >>> buffer = jrp.add(jrp.init(step, 8), step)
+        >>> batch = jrp.sample(buffer, jax.random.key(0), 2, gamma=0.5)
+        >>> batch.obs.shape, batch.discount.tolist()
+        ((2, 3), [0.5, 0.5])
+    """
+    check_store(buffer)
+    n_step, gamma = check_horizon(buffer, n_step, gamma)
+    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env)
+    return _sample(buffer, request, gamma, n_step)
+
+
+@functools.partial(jax.jit, static_argnames="n_step")
+def _sample(
+    store: Buffer | Ring, request: Request, gamma: jax.Array | None, n_step: int
+) -> Batch | Items:
+    chosen = request.draw_from(store)
+    if isinstance(store, Ring):
+        return read_items(store, chosen)
+    return read_transitions(store, chosen, gamma, n_step)

@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import KEY, PLAIN, assert_frequencies, step
+
+
+def ring_of(sizes, priority=None):
+    """Item `env * room + t` has priority `1 + t % 3 + env`. Also returns all priorities."""
+    room = max(sizes)
+    t, env = np.indices((room, len(sizes)))
+    mask, masses = t < np.array(sizes), 1 + t % 3 + env
+    ring = jrp.init_ring(0, t.size, num_envs=len(sizes), priority=priority)
+    ring = jrp.extend(ring, env * room + t, mask=mask, priority=priority and masses)
+    return ring, (mask * (masses if priority else 1)).T
+
+
+@pytest.mark.parametrize(
+    ("sizes", "priority"),
+    [((5, 0, 2), None), ((5, 0, 2), PLAIN), ((13, 1), PLAIN), ((40, 90, 7), PLAIN)],
+)
+def test_each_environment_fills_its_block(sizes, priority):
+    (ring, masses), envs = ring_of(sizes, priority), len(sizes)
+    read = jrp.sample(ring, KEY, (1000, 4 * envs), per_env=True, normalize=False, beta=0.5)
+    read = jax.device_get(read)
+    env = np.repeat(np.arange(envs), 4)
+    assert (read.valid == (np.array(sizes)[env] > 0)).all()
+    assert (read.data // max(sizes) == env)[read.valid].all()
+    assert not read.weight[~read.valid].any()
+
+    real = (masses / np.maximum(masses.sum(1, keepdims=True), 1) / envs).ravel()
+    wanted, drawn = (masses / masses.sum()).ravel(), read.data[read.valid]
+    assert_frequencies(np.bincount(drawn, minlength=real.size), real)
+    np.testing.assert_allclose(read.probability[read.valid], real[drawn], rtol=1e-5)
+    weight = wanted[drawn] / real[drawn] * (sum(sizes) * wanted[drawn]) ** -0.5
+    np.testing.assert_allclose(read.weight[read.valid], weight, rtol=1e-5)
+    normalized = jrp.draw(ring, KEY, (1000, 4 * envs), per_env=True, beta=0.5).weight
+    np.testing.assert_allclose(normalized, read.weight / read.weight.max(), rtol=1e-5)
+
+
+def test_environments_are_drawn_independently():
+    ring, masses = ring_of((4, 4), PLAIN)
+    keys = jax.random.split(KEY, 5000)
+    rows = jax.vmap(lambda key: jrp.sample(ring, key, 8, per_env=True).data % 4)(keys)
+    assert_frequencies(np.bincount(rows[:, 0] * 4 + rows[:, 4]), np.outer(*masses).ravel())
+
+
+def test_one_full_segment_for_each_environment():
+    frames, rule = jrp.FrameStack(2, axis=-1, concatenate=True), jrp.Starts(3, cross_episodes=True)
+    example = step(np.zeros((2, 1)), np.zeros((2, 1)), extras={"policy": np.zeros(3)})
+    buffer = jrp.init(example, 64, num_envs=2, frame_stack=frames, starts=rule)
+    for t in range(6):
+        assert jrp.can_sample(buffer) == (t >= 3)
+        assert jrp.can_sample(buffer, per_env=True) == (t >= 5)
+        obs, ends = np.full((2, 2, 1), [[[t]], [[10 + t]]]), np.full(2, t == 3)
+        each = jrp.Transition(obs, [0, 0], [0, 0], ends, ends, obs + 1, {"policy": np.eye(2, 3)})
+        buffer = jrp.add(buffer, each, mask=[t < 5, 2 <= t < 5])
+    assert jrp.can_sample(buffer, 3, per_env=True)
+    assert not jrp.can_sample(buffer, 4, per_env=True)
+
+    read = jrp.sequences(buffer, jrp.draw(buffer, KEY, 2, per_env=True), 3, cross_episodes=True)
+    assert read.valid.all()
+    assert read.obs[:, 1, 0].tolist() == [[0, 12], [12, 13], [0, 14]]
+    assert read.extras["policy"][0].tolist() == np.eye(2, 3).tolist()
+
+
+def test_the_batch_must_divide_among_the_environments():
+    with pytest.raises(ValueError, match=r"multiple of 2, got \(2, 3\)"):
+        jrp.draw(ring_of((1, 1))[0], KEY, (2, 3), per_env=True)
