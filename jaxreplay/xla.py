@@ -9,6 +9,8 @@ import numpy as np
 from jaxreplay.records import PyTree
 
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_SHORT_ROW, _LONG_RUN = 256, 8  # in bytes, and in rows
 _NOWHERE = np.array([-1, -1], np.int32)
 
 
@@ -34,6 +36,32 @@ def take(array: jax.Array, rows: jax.Array) -> jax.Array:
     axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
     taken = jax.lax.gather(array, materialize(rows.reshape(-1, 1)), axes, (1, *item), mode="clip")
     return materialize(taken).reshape(rows.shape + item)
+
+
+def take_lazily(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """`array[rows]` for rows in range, which XLA may fuse into whatever uses the result.
+
+    For runs of adjacent rows, where cache misses are few, that spares a pass over memory.
+    """
+    return array.at[materialize(rows)].get(**_IN_RANGE)
+
+
+def after_prefetch(tree: PyTree, arrays: PyTree, rows: jax.Array) -> PyTree:
+    """Returns `tree`, once a CPU has these runs of rows, `[time, ...]`, in its cache.
+
+    A time-major gather hops from run to run, and waits for memory at every short row. Touching the
+    rows run by run first lets the hardware fetch ahead.
+    """
+    short = [x for x in jax.tree.leaves(arrays) if 0 < x.size * x.itemsize <= _SHORT_ROW * len(x)]
+    if not short or len(rows) < _LONG_RUN:
+        return tree
+
+    def touch(tree: PyTree) -> PyTree:
+        by_run = materialize(jnp.moveaxis(rows, 0, -1))
+        firsts = [x.at[by_run, *[0] * (x.ndim - 1)].get(**_IN_RANGE) for x in short]
+        return after(tree, [materialize(first) for first in firsts])
+
+    return jax.lax.platform_dependent(tree, cpu=touch, default=lambda tree: tree)
 
 
 def put(

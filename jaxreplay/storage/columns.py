@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.records import PyTree
-from jaxreplay.xla import put, take
+from jaxreplay.xla import put, take, take_lazily
 
 
 class Columns(struct.PyTreeNode):
@@ -37,9 +37,9 @@ class Columns(struct.PyTreeNode):
         """Addresses for `[num_envs, ...]` slots; unless `where`, one that a write drops."""
         return jnp.where(where, self.address(jnp.arange(len(slot), dtype=jnp.int32), slot), -1)
 
-    def read(self, env: jax.Array, slot: jax.Array) -> PyTree:
-        address = self.address(env, slot)
-        return jax.tree.map(lambda x: take(x, address), self.items)
+    def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> PyTree:
+        address, gather = self.address(env, slot), take_lazily if lazily else take
+        return jax.tree.map(lambda x: gather(x, address), self.items)
 
     def write(self, slot: jax.Array, items: PyTree, where: jax.Array) -> Self:
         """Writes the items that `where` picks. Both it and `slot` are `[num_envs, ...]`."""

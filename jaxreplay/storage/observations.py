@@ -76,27 +76,31 @@ class Observations(struct.PyTreeNode):
         newest = jax.tree.map(lambda new, old: select(where, new, old), next_obs, self.newest)
         return self.replace(frames=frames, newest_slot=next_slot, newest=newest), obs_slot
 
-    def read(self, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array) -> PyTree:
+    def read(
+        self,
+        env: jax.Array,
+        slot: jax.Array,
+        step: jax.Array,
+        valid: jax.Array,
+        lazily: bool = False,
+    ) -> PyTree:
         """Reads the observations that come `step` steps into their episode; zeros if invalid."""
 
         def read_leaf(items: jax.Array, stacked: bool) -> jax.Array:
-            frames = Columns(items, self.slots)
-            if stacked:
-                return self._read_stack(frames, env, slot, step, valid)
-            return frames.read(env, jnp.where(valid, slot, self.slots))
+            frames, stack = Columns(items, self.slots), self.frame_stack
+            if stack is None or not stacked:
+                return frames.read(env, jnp.where(valid, slot, self.slots), lazily)
+            slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
+            return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
 
         chosen = stacked_leaves(self.frame_stack, self.frames.spec)
         return jax.tree.map(read_leaf, self.frames.items, chosen)
 
-    def _read_stack(
-        self, frames: Columns, env: jax.Array, slot: jax.Array, step: jax.Array, valid: jax.Array
+    def _stack_slots(
+        self, stack: FrameStack, slot: jax.Array, step: jax.Array, valid: jax.Array
     ) -> jax.Array:
-        assert self.frame_stack is not None
-        step, valid = step[..., None], valid[..., None]
-        age = jnp.arange(self.frame_stack.size - 1, -1, -1, dtype=jnp.int32)
-        age = jnp.expand_dims(age, range(slot.ndim))
-        slots = wrap.backward(slot[..., None], jnp.minimum(age, step), self.slots)
-        if self.frame_stack.padding == "zeros":
+        age = jnp.arange(stack.size - 1, -1, -1, dtype=jnp.int32)
+        age = jnp.expand_dims(age, range(slot.ndim - 1))
+        if stack.padding == "zeros":
             valid = valid & (age <= step)
-        stacks = frames.read(env, jnp.where(valid, slots, self.slots))
-        return arrange(self.frame_stack, stacks, slot.ndim)
+        return jnp.where(valid, wrap.backward(slot, jnp.minimum(age, step), self.slots), self.slots)

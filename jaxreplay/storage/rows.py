@@ -34,8 +34,8 @@ class Rows(struct.PyTreeNode):
         words = Columns.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
         return cls(words, reward_spec)
 
-    def read(self, env: jax.Array, slot: jax.Array) -> Row:
-        words = self.words.read(env, slot)
+    def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> Row:
+        words = self.words.read(env, slot, lazily)
         status, spec = words[..., _STATUS], self.reward_spec
         halves = (2,) if spec.dtype.itemsize == 8 else ()
         reward = words[..., _REWARD:].reshape(*slot.shape, *spec.shape, *halves)

@@ -17,18 +17,25 @@ from jaxreplay.storage.streams import MOST_RETIRED, Slots, Streams
 
 class StartQueue(struct.PyTreeNode):
     streams: Streams
-    slots: Columns  # each start's slot in the ring of transitions
+    slots: Columns | None  # each start's slot; None if the rule spaces them evenly
+    newest: jax.Array  # [num_envs]: the newest start's slot
     phase: jax.Array  # [num_envs]: where in the period the next step falls
     rule: Starts = struct.field(pytree_node=False)
 
     @classmethod
     def allocate(cls, rule: Starts, num_envs: int, length: int) -> Self:
-        slots = Columns.allocate(jax.ShapeDtypeStruct((), jnp.int32), num_envs, length)
-        return cls(Streams.empty(num_envs, length), slots, jnp.zeros(num_envs, jnp.int32), rule)
+        slots = None
+        if rule.full_stack or not rule.cross_episodes:
+            slots = Columns.allocate(jax.ShapeDtypeStruct((), jnp.int32), num_envs, length)
+        newest, phase = (jnp.zeros(num_envs, jnp.int32) for _ in range(2))
+        return cls(Streams.empty(num_envs, length), slots, newest, phase, rule)
 
     def slot_of(self, env: jax.Array, rank: jax.Array) -> jax.Array:
         """The slot of the environment's `rank`-th oldest start."""
-        return self.slots.read(env, self.streams.slot_at(env, rank))
+        if self.slots is not None:
+            return self.slots.read(env, self.streams.slot_at(env, rank))
+        newer = jnp.maximum(self.streams.size[env] - 1 - rank, 0)
+        return wrap.backward(self.newest[env], newer * self.rule.period, self.streams.length)
 
     def drop(self, transitions: Streams, retired: jax.Array) -> tuple[Self, Slots]:
         """Drops the starts whose window loses a step when `transitions` retires its oldest."""
@@ -58,7 +65,8 @@ class StartQueue(struct.PyTreeNode):
         slot = wrap.backward(transitions.head, rule.length, transitions.length)
         queue = self.replace(
             streams=self.streams.grow(eligible),
-            slots=self.slots.write(self.streams.head, slot, eligible),
+            slots=self.slots and self.slots.write(self.streams.head, slot, eligible),
+            newest=jnp.where(eligible, slot, self.newest),
             phase=jnp.where(added, wrap.forward(phase, 1, rule.period), self.phase),
         )
         return queue, Slots(slot[:, None], eligible[:, None])

@@ -90,7 +90,7 @@ def large_arrays(store: Buffer | Ring) -> dict[str, PyTree]:
     shared = {
         "priority tree": priorities and priorities.tree.levels,
         "priorities of starts": priorities and jax.tree.leaves(priorities.gate),
-        "starts": store._starts and store._starts.slots.items,
+        "starts": store._starts and jax.tree.leaves(store._starts.slots),
     }
     if isinstance(store, Ring):
         return {"items": store._items.items, **shared}

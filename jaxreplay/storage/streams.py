@@ -4,13 +4,17 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxreplay.records import Index
 from jaxreplay.storage import wrap
+from jaxreplay.xla import materialize
 
 # A step stores at most two observations, and no two transitions start at the same one.
 MOST_RETIRED = 2
+# In a longer window, it pays to stop XLA from locating the start again for each step.
+_SHORT_WINDOW = 4
 
 
 class Slots(NamedTuple):
@@ -91,13 +95,23 @@ class Streams(struct.PyTreeNode):
         lap = self.lap[env] + (slot < self.tail[env]).astype(jnp.uint32)
         return Index(env, jnp.where(valid, slot, -1), lap)
 
-    def beside(self, at: Position, steps: jax.Array) -> Position:
-        """The items `steps` later than `at`, or earlier if negative, along a new leading axis."""
-        steps = jnp.expand_dims(steps, range(1, 1 + at.env.ndim))
-        at = jax.tree.map(lambda x: x[None], at)
-        held = at.live & (steps >= -at.offset) & (steps < self.size[at.env] - at.offset)
-        slot = wrap.forward(at.slot, steps % self.length, self.length)
-        return Position(at.env, jnp.where(held, slot, self.length), at.offset + steps, held)
+    def window(self, at: Position, before: int, length: int) -> Position:
+        """The `before` items that precede `at` and the `length` from it on, along a new axis 0."""
+        steps = np.arange(-before, length, dtype=np.int32).reshape(-1, *[1] * at.env.ndim)
+        ahead = jnp.where(at.live, self.size[at.env] - at.offset, -before)
+        env, slot, offset, ahead = (x[None] for x in (at.env, at.slot, at.offset, ahead))
+        if len(steps) > _SHORT_WINDOW:
+            env, slot, offset, ahead = materialize(jnp.stack([env, slot, offset, ahead]))
+        held = (steps >= -offset) & (steps < ahead)
+        slot = wrap.forward(slot, jnp.asarray(steps % self.length), self.length)
+        return Position(env, jnp.where(held, slot, self.length), offset + steps, held)
+
+    def window_index(self, window: Position, valid: jax.Array) -> Index:
+        """Like `index`, for a `window`, with one look-up for each of its columns."""
+        tail, lap = materialize(self.tail[window.env]), materialize(self.lap[window.env])
+        env = jnp.broadcast_to(window.env, valid.shape)
+        lap = lap + (window.slot < tail).astype(jnp.uint32)
+        return Index(env, jnp.where(valid, window.slot, -1), lap)
 
     def locate(self, index: Index) -> Position:
         now = self.index(index._env, index._slot, jnp.asarray(True))

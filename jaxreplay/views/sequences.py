@@ -12,7 +12,7 @@ from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP
 from jaxreplay.storage.state import Buffer, check_store
 from jaxreplay.views.chosen import after_extras, weights
-from jaxreplay.xla import select
+from jaxreplay.xla import after_prefetch, select
 
 
 def sequences(
@@ -66,24 +66,26 @@ def read_sequences(
 ) -> Sequence:
     streams, observations, index = buffer._streams, buffer._observations, as_index(chosen)
     start = streams.locate(index)
-    env, slot, _, valid = streams.beside(start, jnp.arange(-burn_in, length, dtype=jnp.int32))
-    rows = buffer._rows.read(env, slot)
+    env, slot, _, valid = window = streams.window(start, burn_in, length)
+    rows = buffer._rows.read(env, slot, lazily=True)
     if not cross_episodes:
         # Of two steps, the later is in the earlier's episode if its number covers their distance.
         time = jax.lax.broadcasted_iota(jnp.int32, slot.shape, 0) - burn_in
         valid &= jnp.where(time < 0, rows.step[burn_in][None] >= -time, rows.step >= time)
         slot = jnp.where(valid, slot, streams.length)
 
-    next_slot = wrap.forward(rows.obs_slot, 1, observations.slots)
+    frames = observations.frames
+    obs_slot = after_prefetch(rows.obs_slot, frames.items, frames.address(env, rows.obs_slot))
+    next_slot = wrap.forward(obs_slot, 1, observations.slots)
     extras = buffer._extras.read(env, slot)
-    per_step = streams.index(jnp.broadcast_to(env, slot.shape), slot, valid)
+    per_step = streams.window_index(window, valid)
     return Sequence(
-        obs=observations.read(env, rows.obs_slot, rows.step, valid),
-        action=buffer._action.read(env, slot),
+        obs=observations.read(env, obs_slot, rows.step, valid, lazily=True),
+        action=buffer._action.read(env, slot, lazily=True),
         reward=select(valid, rows.reward, 0),
         terminated=valid & rows.terminated,
         truncated=valid & rows.truncated,
-        next_obs=observations.read(env, next_slot, rows.step + 1, valid),
+        next_obs=observations.read(env, next_slot, rows.step + 1, valid, lazily=True),
         extras=extras,
         is_first=valid & (rows.step == 0),
         valid=valid,

@@ -64,7 +64,7 @@ def read_transitions(
 ) -> Batch:
     index = as_index(chosen)
     start = buffer._streams.locate(index)
-    ahead = buffer._streams.beside(start, jnp.arange(n_step, dtype=jnp.int32))
+    ahead = buffer._streams.window(start, 0, n_step)
     rows = buffer._rows.read(ahead.env, ahead.slot)
     taken = steps_taken(ahead.live, rows.terminated | rows.truncated)
     steps = taken.sum(0, dtype=jnp.int32)
