@@ -3,6 +3,7 @@
 from jaxreplay import testing
 from jaxreplay.buffer import init
 from jaxreplay.frame_stack import FrameStack
+from jaxreplay.mixing import sample_mixed
 from jaxreplay.ordering import finish_reads
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.queries import can_sample, size, stats
@@ -13,11 +14,16 @@ from jaxreplay.returns.off_policy import retrace, vtrace
 from jaxreplay.returns.on_policy import discounted_return, lambda_return
 from jaxreplay.ring import init_ring, pop, push
 from jaxreplay.sampling.draw import draw
+from jaxreplay.sampling.epochs import draw_epoch, num_batches
 from jaxreplay.sampling.minibatches import minibatches
+from jaxreplay.sampling.split import Split, validation_split
 from jaxreplay.starts import Starts
+from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.standardize import standardize
 from jaxreplay.storage.state import Buffer, Ring
 from jaxreplay.updates import update_extras, update_priorities
+from jaxreplay.views.future import future
+from jaxreplay.views.hindsight import Hindsight, relabel
 from jaxreplay.views.items import items, peek
 from jaxreplay.views.sample import sample
 from jaxreplay.views.sequences import sequences
@@ -29,11 +35,14 @@ __all__ = [
     "Buffer",
     "Draw",
     "FrameStack",
+    "Hindsight",
     "Index",
     "Items",
+    "Normalizer",
     "Prioritized",
     "Ring",
     "Sequence",
+    "Split",
     "Starts",
     "Stats",
     "Transition",
@@ -43,19 +52,24 @@ __all__ = [
     "compute_gae",
     "discounted_return",
     "draw",
+    "draw_epoch",
     "extend",
     "finish_reads",
+    "future",
     "init",
     "init_ring",
     "items",
     "lambda_return",
     "minibatches",
     "nstep_return",
+    "num_batches",
     "peek",
     "pop",
     "push",
+    "relabel",
     "retrace",
     "sample",
+    "sample_mixed",
     "sequences",
     "size",
     "standardize",
@@ -64,5 +78,6 @@ __all__ = [
     "transitions",
     "update_extras",
     "update_priorities",
+    "validation_split",
     "vtrace",
 ]

@@ -38,6 +38,22 @@ def with_priorities(priorities, options=PLAIN, num_envs=1, capacity=None):
     return jrp.extend(buffer, steps, priority=priority)
 
 
+def counting_ring(count, capacity=None, first=0, **options):
+    ring = jrp.init_ring(0, capacity or count, **options)
+    return jrp.extend(ring, first + np.arange(count))
+
+
+def epoch(ring, key, batch_size, bootstrap=None, split=None):
+    """The items that each member of `batch_size` sees in one epoch."""
+    batches = [
+        jrp.items(ring, jrp.draw_epoch(ring, key, i, batch_size, bootstrap=bootstrap, split=split))
+        for i in range(jrp.num_batches(ring, batch_size, split=split) + 1)
+    ]
+    assert not batches[-1].valid.any()
+    seen = jax.tree.map(lambda *leaves: np.concatenate(leaves, -1), *batches)
+    return [data[valid].tolist() for data, valid in zip(seen.data, seen.valid, strict=True)]
+
+
 def held(buffer):
     """The index of every transition in a small buffer, in the order of their `obs`."""
     batch = jrp.sample(buffer, KEY, 512, uniform=True)

@@ -122,6 +122,10 @@ class Model:
 
         return [shown(start.position + t) for t in range(-burn_in, length)]
 
+    def future(self, name):
+        """This transition and the later ones of its episode."""
+        return [entry for entry in self.window(name, self.length) if entry]
+
     def starts(self, rule):
         def eligible(entry):
             number = len(entry.frames) - 1

@@ -10,6 +10,17 @@ import jaxreplay as jrp
 from tests.model import Model
 
 EVENTS = ("step", "masked", "terminated", "truncated", "both", "break")
+# Reads an observation's two numbers as a place and a goal.
+IN_THE_LOG = jrp.Hindsight(
+    achieved_goal=lambda obs: obs[..., 0],
+    set_goal=lambda obs, goal: obs.at[..., 1].set(goal),
+    reward=lambda step: step.reward + 100 * arrives(step).astype(float),
+    terminated=lambda step: arrives(step),
+)
+
+
+def arrives(step):
+    return (step.next_obs[..., 0] == step.next_obs[..., 1]).all()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,6 +95,18 @@ def recurrent_step(buffer, inputs):
     return jrp.update_priorities(buffer, window.start, window.reward[2]), window
 
 
+def goals_epochs_and_mixing(buffer, inputs):
+    transition, mask, key = inputs
+    buffer = jrp.add(buffer, transition, mask=mask)
+    task = jrp.Hindsight(lambda obs: obs, lambda _, goal: goal, lambda s: s.obs.sum(), lambda _: 0)
+    side, _ = jrp.validation_split(key, 0.1)
+    chosen = jrp.draw_epoch(buffer, key, jrp.size(buffer) % 3, (2, 8), bootstrap=key, split=side)
+    batch = jrp.relabel(buffer, key, chosen, task, n_step=2, gamma=0.9)
+    other = jrp.init(EXAMPLE, 8, frame_stack=STACKED["frame_stack"])
+    mixed, _ = jrp.sample_mixed((buffer, other), key, 8)
+    return jrp.update_priorities(buffer, mixed.index[0], mixed.reward), (batch, mixed)
+
+
 def queue_step(ring, inputs):
     transition, mask, _ = inputs
     ring, taken = jrp.pop(ring, 2)
@@ -154,10 +166,11 @@ def test_other_orders_of_reads_and_writes(cycle, transformations, options):
     [
         (recurrent_step, EVERYTHING | {"starts": FULL_WINDOWS}, jrp.init),
         (queue_step, PRIORITIZED, jrp.init_ring),
+        (goals_epochs_and_mixing, EVERYTHING, jrp.init),
     ],
-    ids=["sequences", "queue"],
+    ids=["sequences", "queue", "goals, epochs and mixing"],
 )
-def test_sequences_and_rings(cycle, options, init, transformations, num_envs):
+def test_other_samplers_and_views(cycle, options, init, transformations, num_envs):
     prepared = prepare(cycle, transformations, 2**24, options | {"num_envs": num_envs}, init)
     jrp.testing.assert_in_place(*prepared)
     assert temporary_bytes(*prepared) < 2**21

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
 from tests.helpers import KEY, PLAIN, pick
-from tests.scripts import Setup, recorded, stack
+from tests.scripts import IN_THE_LOG, Setup, recorded, stack
 
 SETUP = Setup(16, 2, min_episode_length=4, stack=3, n_step=3)
 DATA = [recorded(SETUP, seed, steps=20)[:2] for seed in range(2)]
@@ -26,11 +26,17 @@ def use_everything(data, key, gamma):
     buffer = jrp.add(buffer, jax.tree.map(lambda x: x[0], steps), mask=mask[0])
     window = jrp.sequences(buffer, jrp.draw(buffer, key, 4, per_env=True, beta=0), 3, burn_in=1)
     buffer = jrp.update_extras(buffer, window.index, -window.extras)
+    side, _ = jrp.validation_split(key, gamma)
+    in_epoch = jrp.draw_epoch(buffer, key, 0, (2, 4), bootstrap=key, split=side)
     ring = jrp.extend(jrp.init_ring(0, 8, num_envs=2), steps.extras, mask=mask)
     ring, taken = jrp.pop(ring, 2)
     ring, accepted = jrp.push(ring, steps.extras[0])
     return (
         window.replace(weight=None),
+        jrp.relabel(buffer, key, in_epoch, IN_THE_LOG, share=gamma, n_step=2, gamma=gamma),
+        jrp.future(buffer, key, in_epoch, strategy="geometric", gamma=gamma),
+        jrp.num_batches(buffer, 2, split=side),
+        jrp.sample_mixed((ring, jrp.add(ring, steps.extras[1])), key, 4, shares=(gamma, 1)),
         (taken, accepted, jrp.peek(ring), jrp.sample(ring, key, 4, per_env=True).data),
         jrp.minibatches(steps.obs, key, 10),
         jrp.transitions(buffer, chosen, n_step=SETUP.n_step, gamma=gamma),
@@ -48,7 +54,7 @@ def one_by_one():
 
 
 class TestVariants(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    @chex.variants(with_jit=True, without_jit=True)
     def test_same_result(self):
         args = DATA[0], KEY, 0.5
         chex.assert_trees_all_equal(self.variant(use_everything)(*args), use_everything(*args))

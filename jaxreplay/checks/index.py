@@ -12,12 +12,14 @@ from jaxreplay.storage.state import Store
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def as_index(index: Any) -> Index:
+def as_index(index: Any, name: str = "index") -> Index:
     if isinstance(index, Draw):
         index = index.index
     if not isinstance(index, Index):
+        hint = " Of a mixed batch, use batch.index[k] with buffer k." * isinstance(index, tuple)
         raise TypeError(
-            f"index must be a Draw or an Index, such as batch.index, got {type(index).__name__}."
+            f"{name} must be a Draw or an Index, such as batch.index, got "
+            f"{type(index).__name__}.{hint}"
         )
     return index
 

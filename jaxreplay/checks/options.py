@@ -72,14 +72,14 @@ def is_real(dtype: Any) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
-def prng_key(key: Any) -> Any:
+def prng_key(key: Any, name: str = "key") -> Any:
     """Checks for one key, typed or legacy."""
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not typed and (dtype != np.uint32 or key.ndim == 0):
-        raise TypeError(f"key must be a PRNG key such as jax.random.key(0), got {key!r}.")
+        raise TypeError(f"{name} must be a PRNG key such as jax.random.key(0), got {key!r}.")
     if key.ndim != (0 if typed else 1):
         raise ValueError(
-            f"key must be a single PRNG key, got shape {key.shape}. Use jax.vmap for several."
+            f"{name} must be a single PRNG key, got shape {key.shape}. Use jax.vmap for several."
         )
     return key

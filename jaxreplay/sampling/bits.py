@@ -1,26 +1,40 @@
 """Random numbers made from raw 32-bit words."""
 
 import math
+import zlib
 
 import jax
 import jax.numpy as jnp
 
 
-def expand(seed: jax.Array, count: int) -> jax.Array:
-    """Hashes two random words into `count`, far faster than Threefry would make them.
+def set_apart(key: jax.Array, purpose: str) -> jax.Array:
+    """A key for one purpose, which does not echo a draw that a user made with the same key."""
+    return jax.random.fold_in(key, jnp.uint32(zlib.crc32(purpose.encode())))
+
+
+def hashed(seed: jax.Array, counter: jax.Array) -> jax.Array:
+    """Hashes two random words into one for each counter, far faster than Threefry would.
 
     Each word is exactly uniform, and independent of those from another seed.
     """
-    return scramble(scramble(jnp.arange(count, dtype=jnp.uint32) ^ seed[0]) + seed[1])
+    return scramble(scramble(counter.astype(jnp.uint32) ^ seed[0]) + seed[1])
+
+
+def expand(seed: jax.Array, count: int) -> jax.Array:
+    return hashed(seed, jnp.arange(count, dtype=jnp.uint32))
 
 
 def random_below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array) -> jax.Array:
-    """Integers in `[0, limit)`, as `floor(limit * u)` for a 64-bit fraction u.
+    counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return hashed_below(key, counter, limit)
+
+
+def hashed_below(key: jax.Array, counter: jax.Array, limit: jax.Array) -> jax.Array:
+    """An integer in `[0, limit)` for each counter, as `floor(limit * u)` for a 64-bit fraction u.
 
     With 32 bits, some of a billion slots would be a quarter more likely than others.
     """
-    seeds = jax.random.bits(key, (2, 2), jnp.uint32)
-    high, low = (expand(seed, math.prod(shape)).reshape(shape) for seed in seeds)
+    high, low = (hashed(seed, counter) for seed in jax.random.bits(key, (2, 2), jnp.uint32))
     scale = limit.astype(jnp.uint32)
     fraction = high * scale
     carry = fraction + high_word(low, scale) < fraction

@@ -1,13 +1,16 @@
 """What a sampler chooses among, and how a batch's rows are shared among environments."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.records import Index
+from jaxreplay.sampling.split import Split, count_members, offset_of_member
 from jaxreplay.storage.state import Store, drawable
+from jaxreplay.xla import materialize
 
 # Up to here, comparing with every environment beats a binary search.
 _FEW_ENVS = 32
@@ -18,10 +21,14 @@ class Candidates:
     """The transitions that may be drawn, numbered oldest first, environment after environment."""
 
     store: Store
+    split: Split | None = None
 
-    @property
+    @functools.cached_property
     def sizes(self) -> jax.Array:
-        return drawable(self.store).size
+        streams = drawable(self.store)
+        return (
+            streams.size if self.split is None else materialize(count_members(self.split, streams))
+        )
 
     def total(self) -> jax.Array:
         return self.sizes.sum(dtype=jnp.int32)
@@ -35,6 +42,8 @@ class Candidates:
 
     def index_in(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
         """Names each environment's `rank`-th candidate."""
+        if self.split is not None:
+            rank = materialize(offset_of_member(self.split, drawable(self.store), env, rank))
         streams, starts = self.store._streams, self.store._starts
         slot = streams.slot_at(env, rank) if starts is None else starts.slot_of(env, rank)
         return streams.index(env, slot, valid)

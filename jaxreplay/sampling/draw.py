@@ -10,6 +10,7 @@ from jaxreplay.checks import options
 from jaxreplay.records import Draw
 from jaxreplay.sampling.candidates import Candidates
 from jaxreplay.sampling.proportional import draw_proportional
+from jaxreplay.sampling.split import Split, check_split
 from jaxreplay.sampling.uniform import draw_uniform, draw_uniform_per_env
 from jaxreplay.storage.state import Buffer, Ring, Store, check_store
 
@@ -23,6 +24,7 @@ def draw(
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    split: Split | None = None,
 ) -> Draw:
     """Chooses transitions, with replacement, for a view such as `transitions` to read.
 
@@ -41,6 +43,7 @@ def draw(
         per_env: Draw as many from each environment, in order, in equal blocks of the last axis.
             Weights make up for environments that hold more or less; an empty one gives invalid
             rows.
+        split: Draw only from one side of a `validation_split`. With priorities, needs `uniform`.
 
     Returns:
         A `Draw` whose fields have the shape `batch_size`.
@@ -52,7 +55,8 @@ def draw(
         [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]]
     """
     check_store(buffer)
-    return _draw(buffer, check_request(buffer, key, batch_size, beta, uniform, normalize, per_env))
+    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env, split)
+    return _draw(buffer, request)
 
 
 class Request(struct.PyTreeNode):
@@ -60,6 +64,7 @@ class Request(struct.PyTreeNode):
 
     key: jax.Array
     beta: jax.Array
+    split: Split | None
     shape: tuple[int, ...] = struct.field(pytree_node=False)
     uniform: bool = struct.field(pytree_node=False)
     normalize: bool = struct.field(pytree_node=False)
@@ -71,16 +76,24 @@ class Request(struct.PyTreeNode):
             beta = self.beta.astype(jnp.float32)
             return draw_proportional(store, key, shape, beta, self.normalize, self.per_env)
         if self.per_env:
-            return draw_uniform_per_env(Candidates(store), key, shape, self.normalize)
-        return draw_uniform(Candidates(store), key, shape)
+            return draw_uniform_per_env(Candidates(store, self.split), key, shape, self.normalize)
+        return draw_uniform(Candidates(store, self.split), key, shape)
 
 
 def check_request(
-    store: Store, key: Any, batch_size: Any, beta: Any, uniform: Any, normalize: Any, per_env: Any
+    store: Store,
+    key: Any,
+    batch_size: Any,
+    beta: Any,
+    uniform: Any,
+    normalize: Any,
+    per_env: Any = False,
+    split: Any = None,
 ) -> Request:
     request = Request(
         options.prng_key(key),
         options.scalar("beta", beta),
+        check_split(split),
         options.batch_shape(batch_size),
         options.switch("uniform", uniform),
         options.switch("normalize", normalize),
@@ -92,6 +105,8 @@ def check_request(
             f"per_env draws as many from each of the {envs} environments, so batch_size's last "
             f"axis must be a multiple of {envs}, got {batch_size}."
         )
+    if split is not None and store._priorities is not None and not request.uniform:
+        raise ValueError("A split is drawn uniformly: with priorities, pass uniform=True as well.")
     return request
 
 

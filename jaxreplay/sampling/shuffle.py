@@ -21,7 +21,7 @@ def words_for(size: int) -> int:
     return 1 + 2 * (size.bit_length() + _SPARE_ROUNDS)
 
 
-def permute(position: jax.Array, size: int, words: jax.Array) -> jax.Array:
+def permute(position: jax.Array, size: jax.Array | int, words: jax.Array) -> jax.Array:
     """Maps `[0, size)` onto itself. Each position is equally likely to land anywhere."""
     salts = words[1::2]
     pivots = materialize(high_word(words[::2], jnp.uint32(size)).astype(jnp.int32))

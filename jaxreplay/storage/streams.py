@@ -102,7 +102,7 @@ class Streams(struct.PyTreeNode):
         env, slot, offset, ahead = (x[None] for x in (at.env, at.slot, at.offset, ahead))
         if len(steps) > _SHORT_WINDOW:
             env, slot, offset, ahead = materialize(jnp.stack([env, slot, offset, ahead]))
-        held = (steps >= -offset) & (steps < ahead)
+        held = (-offset <= steps) & (ahead > steps)
         slot = wrap.forward(slot, jnp.asarray(steps % self.length), self.length)
         return Position(env, jnp.where(held, slot, self.length), offset + steps, held)
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 
 
-def forward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
+def forward(slot: jax.Array, steps: jax.Array | int, length: jax.Array | int) -> jax.Array:
     """The slot `steps` later, for `0 <= steps <= length`."""
     return backward(slot, length - steps, length)
 
 
-def backward(slot: jax.Array, steps: jax.Array | int, length: int) -> jax.Array:
+def backward(slot: jax.Array, steps: jax.Array | int, length: jax.Array | int) -> jax.Array:
     """The slot `steps` earlier, for `0 <= steps <= length`."""
     slot = slot - steps
     return jnp.where(slot < 0, slot + length, slot)

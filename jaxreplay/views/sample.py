@@ -8,6 +8,7 @@ import jax
 from jaxreplay.checks import options
 from jaxreplay.records import Batch, Items
 from jaxreplay.sampling.draw import Request, check_request
+from jaxreplay.sampling.split import Split
 from jaxreplay.storage.state import Buffer, Ring, check_store
 from jaxreplay.views.items import read_items
 from jaxreplay.views.transitions import check_horizon, read_transitions
@@ -32,6 +33,7 @@ def sample(  # type: ignore[misc]  # the overloads leave the keywords to this si
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    split: Split | None = None,
 ) -> Batch | Items:
     """Returns a random batch: `draw`, then `transitions`, which describe the options.
 
@@ -46,7 +48,7 @@ def sample(  # type: ignore[misc]  # the overloads leave the keywords to this si
     """
     check_store(buffer)
     n_step, gamma = check_horizon(buffer, n_step, gamma)
-    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env)
+    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env, split)
     return _sample(buffer, request, gamma, n_step)
 
 

@@ -46,3 +46,13 @@ def test_r2d2_needs_its_memory(tmp_path):
     recurrent, memoryless = scores("r2d2", tmp_path)
     assert recurrent > 0.9
     assert abs(memoryless) < 0.2
+
+
+def test_the_ensemble_predicts_held_out_steps(tmp_path):
+    assert scores("ensemble", tmp_path)[0] < 5
+
+
+def test_flipping_bits_needs_hindsight(tmp_path):
+    with_hindsight, without = scores("her", tmp_path)
+    assert with_hindsight >= 0.9
+    assert without < 0.1

@@ -1,0 +1,166 @@
+"""One batch from several buffers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.checks import arrays, options
+from jaxreplay.records import Batch, Draw, Items, PyTree, Sequence
+from jaxreplay.sampling.draw import Request, check_request
+from jaxreplay.sampling.shares import deal_rows
+from jaxreplay.storage.state import Buffer, Ring, Store, check_store
+from jaxreplay.views.items import items
+from jaxreplay.views.transitions import check_horizon, transitions
+from jaxreplay.xla import select
+
+_INDICES = ("index", "start")
+
+
+def sample_mixed(
+    buffers: tuple[Buffer | Ring, ...] | list[Any],
+    key: jax.Array,
+    batch_size: options.BatchSize,
+    *,
+    shares: Any = None,
+    n_step: int = 1,
+    gamma: Any = None,
+    beta: Any = 1.0,
+    uniform: bool = False,
+    normalize: bool = True,
+    view: Callable[[Any, Draw], Batch | Sequence | Items] | None = None,
+) -> tuple[Any, jax.Array]:
+    """Samples one batch of exactly `batch_size` from several buffers, or several rings.
+
+    A buffer with nothing to draw gives its share to the others. They may differ in all but the
+    shapes and dtypes of what is read.
+
+    Args:
+        buffers: A tuple or list.
+        key: One PRNG key.
+        batch_size: An int or a shape, whose last axis is shared out. Static.
+        shares: One number of at least 0 for each buffer, in any unit; equal by default. They may
+            be traced. Numbers of rows that are not whole are rounded up or down at random.
+        n_step: As in `sample`; so are `gamma`, `beta`, `uniform` and `normalize`. A weight
+            corrects for its own buffer's priorities, not for the shares.
+        view: `(buffer, draw) -> what is read`, in place of `transitions`; for sequences, say.
+
+    Returns:
+        The batch, and each row's source: its buffer's position, or -1 if nothing could be drawn.
+        `batch.index` is a tuple with an `Index` for each buffer, dead in the others' rows, so
+        `update_priorities(buffers[k], batch.index[k], td_error)` takes the whole batch's errors.
+        So is a sequence's `start`.
+
+    Example:
+        >>> offline, online = (jrp.add(jrp.init_ring(0, 8), item) for item in (10, 20))
+        >>> batch, source = jrp.sample_mixed((offline, online), jax.random.key(0), 4, shares=(1, 3))
+        >>> sorted(zip(source.tolist(), batch.data.tolist()))
+        [(0, 10), (1, 20), (1, 20), (1, 20)]
+    """
+    if not isinstance(buffers, tuple | list) or not buffers:
+        raise TypeError(f"buffers must be a tuple or list of them, got {type(buffers).__name__}.")
+    for buffer in buffers:
+        check_store(buffer)
+        check_horizon(buffer, n_step, gamma)
+    if view is not None and (n_step != 1 or gamma is not None):
+        raise ValueError("With view, pass n_step and gamma to the function that it calls instead.")
+    request = check_request(buffers[0], key, batch_size, beta, uniform, normalize)
+    draws, source = _draw_mixed(tuple(buffers), request, _check_shares(shares, len(buffers)))
+
+    def read(buffer: Buffer | Ring, chosen: Draw) -> Batch | Sequence | Items:
+        if view is not None:
+            return view(buffer, chosen)
+        if isinstance(buffer, Ring):
+            return items(buffer, chosen)
+        return transitions(buffer, chosen, n_step=n_step, gamma=gamma)
+
+    return _merge(list(map(read, buffers, draws)), source), source
+
+
+def _check_shares(shares: Any, count: int) -> list[Any]:
+    if shares is None:
+        return [1.0] * count
+    array = arrays.real_array("shares", shares)
+    if array.shape != (count,):
+        raise ValueError(
+            f"shares has shape {array.shape}, expected ({count},): one for each buffer."
+        )
+    checked = [options.scalar(f"shares[{k}]", share) for k, share in enumerate(array)]
+    if not options.is_traced(array) and not any(checked):
+        raise ValueError("shares are all 0: give at least one buffer a share.")
+    return checked
+
+
+@jax.jit
+def _draw_mixed(
+    stores: tuple[Store, ...], request: Request, given: list[jax.Array]
+) -> tuple[list[Draw], jax.Array]:
+    """How many rows a buffer gets is not static, so each draws them all and keeps its own."""
+    deal_key, *keys = jax.random.split(request.key, 1 + len(stores))
+    draws = [
+        request.replace(key=key, normalize=False).draw_from(store)
+        for store, key in zip(stores, keys, strict=True)
+    ]
+    shares = jnp.stack([share.astype(jnp.float32) for share in given])
+    usable = jnp.stack([each.valid.any() for each in draws]) & (shares > 0) & jnp.isfinite(shares)
+    shares = jnp.where(usable, shares, 0)
+    source = jnp.where(usable.any(), deal_rows(deal_key, request.shape, shares), -1)
+
+    def own_rows(k: int, each: Draw) -> Draw:
+        valid = each.valid & (source == k)
+        return Draw(
+            index=each.index.replace(_slot=jnp.where(valid, each.index._slot, -1)),
+            valid=valid,
+            weight=jnp.where(valid, each.weight, 0),
+            probability=jnp.where(valid, each.probability * shares[k] / shares.sum(), 0),
+        )
+
+    draws = [own_rows(k, each) for k, each in enumerate(draws)]
+    if request.normalize:
+        largest = jnp.stack([each.weight for each in draws]).max(
+            initial=jnp.finfo(jnp.float32).tiny
+        )
+        draws = [each.replace(weight=each.weight / largest) for each in draws]
+    return draws, source
+
+
+@jax.jit
+def _merge(reads: list[Any], source: jax.Array) -> Any:
+    _check_alike(reads)
+
+    def merged(name: str) -> PyTree:
+        values = tuple(getattr(read, name) for read in reads)
+        if name in _INDICES:
+            return values
+        per_step = isinstance(reads[0], Sequence) and name not in ("weight", "probability")
+        rows, result = source[None] if per_step else source, values[0]
+        for k in range(1, len(values)):
+            result = jax.tree.map(functools.partial(select, rows == k), values[k], result)
+        return result
+
+    return reads[0].replace(**{name: merged(name) for name in reads[0].__dataclass_fields__})
+
+
+def _check_alike(reads: list[Any]) -> None:
+    if not isinstance(reads[0], Batch | Sequence | Items):
+        raise TypeError(
+            f"view must return a Batch, Sequence or Items, got {type(reads[0]).__name__}."
+        )
+    first = _described(reads[0])
+    for k, other in enumerate(map(_described, reads)):
+        for path in first | other:
+            if first.get(path) != other.get(path):
+                raise ValueError(
+                    f"batch{path} is {first.get(path, 'missing')} from buffers[0], but "
+                    f"{other.get(path, 'missing')} from buffers[{k}]. Store them alike, or make "
+                    f"them alike with view=."
+                )
+
+
+def _described(read: Any) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path): f"{leaf.dtype} of shape {leaf.shape}"
+        for path, leaf in jax.tree.leaves_with_path(read)
+    }

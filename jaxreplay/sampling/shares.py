@@ -1,0 +1,30 @@
+"""Dealing a batch's rows out in given shares."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.sampling import shuffle
+from jaxreplay.sampling.bits import open_fraction
+
+
+def deal_rows(key: jax.Array, shape: tuple[int, ...], shares: jax.Array) -> jax.Array:
+    """Says which share each row belongs to, in a random order along the last axis.
+
+    Each gets its number of rows, rounded up or down at random so that it is right on average.
+    A share of 0 gets none, unless all are 0.
+    """
+    members, rows = math.prod(shape[:-1]), shape[-1] if shape else 1
+    ends = jnp.cumsum(shares)
+    # Compared, as a division might leave the last share that has rows just short of the end.
+    ends = jnp.where(ends < ends[-1], ends * rows / ends[-1], rows)[:-1]
+    whole, part = jnp.floor(ends).astype(jnp.int32), ends - jnp.floor(ends)
+
+    def deal(words: jax.Array) -> jax.Array:
+        ends = whole + (part > open_fraction(words[0])).astype(jnp.int32)
+        position = shuffle.permute(jnp.arange(rows, dtype=jnp.int32), rows, words[1:])
+        return (position[:, None] >= ends[None]).sum(1, dtype=jnp.int32)
+
+    words = jax.random.bits(key, (members, 1 + shuffle.words_for(rows)), jnp.uint32)
+    return jax.vmap(deal)(words).reshape(shape)

@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxreplay as jrp
+from tests.helpers import KEY, PLAIN, assert_frequencies, counting_ring, epoch, filled, path
+
+SHARES = st.sampled_from([0, 1e-5, 0.1, 0.5, 0.9, 1]) | st.floats(0, 1)
+
+
+def members(ring, side):
+    return epoch(ring, KEY, (1, 2**15 if ring.capacity > 1000 else 128), split=side)[0]
+
+
+@given(SHARES, st.integers(0, 100), st.sampled_from([1, 2**32 - 2]))
+def test_sides_are_exact_and_lasting(share, seed, lap):
+    train, validation = jrp.validation_split(jax.random.key(seed), share)
+    ring, rng, sides = jrp.init_ring(0, 3 * 30, num_envs=3), np.random.default_rng(seed), {}
+    ring = ring.replace(_streams=ring._streams.replace(lap=jnp.full(3, np.uint32(lap))))
+    for names in np.arange(8 * 13 * 3).reshape(8, 13, 3):
+        ring = jrp.extend(ring, names, mask=rng.random((13, 3)) < [1, 0.7, 0.1])
+        held = jax.device_get(jrp.peek(ring))
+        trained, held_out = members(ring, train), members(ring, validation)
+        assert sorted(trained + held_out) == sorted(held.data[held.valid])
+        per_env = np.bincount(np.array(held_out, int) % 3, minlength=3)
+        assert (np.abs(per_env - share * held.valid.sum(0)) <= 2).all()
+        for name in trained + held_out:
+            assert sides.setdefault(name, name in held_out) == (name in held_out)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.77])
+def test_a_stream_of_several_spans(share):
+    train, validation = jrp.validation_split(KEY, share)
+    ring = counting_ring(150_000)
+    held_out = members(ring, validation)
+    assert sorted(members(ring, train) + held_out) == list(range(150_000))
+    assert abs(len(held_out) - 150_000 * share) < 4
+    later = members(jrp.extend(ring, 150_000 + np.arange(150_000)[:70_000]), validation)
+    assert {x for x in later if x < 150_000} == {x for x in held_out if x >= 70_000}
+
+
+def test_every_row_is_as_likely_to_be_held_out():
+    ring = counting_ring(12)
+
+    def held_out(key):
+        chosen = jrp.draw_epoch(ring, KEY, 0, 12, split=jrp.validation_split(key, 0.4)[1])
+        return jrp.items(ring, chosen)
+
+    seen = jax.device_get(jax.vmap(held_out)(jax.random.split(KEY, 20_000)))
+    np.testing.assert_allclose(np.bincount(seen.data[seen.valid]) / 20_000, 0.4, atol=0.017)
+
+
+@pytest.mark.parametrize("per_env", [False, True])
+def test_draws_are_uniform_within_a_side(per_env):
+    ring = jrp.extend(
+        jrp.init_ring(0, 40, num_envs=2, priority=PLAIN), np.arange(60).reshape(-1, 2)
+    )
+    for side in jrp.validation_split(KEY, 0.25):
+        chance = np.isin(np.arange(60), members(ring, side)).reshape(-1, 2)
+        chance = (chance / (2 * chance.sum(0) if per_env else chance.sum())).ravel()
+        drawn = jrp.sample(ring, KEY, 10_000, split=side, uniform=True, per_env=per_env)
+        assert_frequencies(np.bincount(drawn.data, minlength=60), chance)
+        np.testing.assert_allclose(drawn.probability, chance[drawn.data], rtol=1e-6)
+
+
+@pytest.mark.parametrize("cross_episodes", [False, True])
+def test_eligible_starts_are_split_too(cross_episodes):
+    buffer = filled(path(0, 12), 8, starts=jrp.Starts(3, cross_episodes=cross_episodes))
+    train, validation = (
+        set(jrp.sample(buffer, KEY, 128, split=side).obs.tolist())
+        for side in jrp.validation_split(KEY, 0.5)
+    )
+    assert sorted([*train, *validation]) == list(range(4, 10))
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="share must be between 0 and 1"):
+        jrp.validation_split(KEY, 10)
+    with pytest.raises(ValueError, match="uniform=True"):
+        jrp.draw(counting_ring(4, priority=PLAIN), KEY, 2, split=jrp.validation_split(KEY, 0.5)[0])
