@@ -3,17 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-examples lint bench
+.PHONY: demo test test-extras lint bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not examples"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras"
 
-# Trains every example. Their environments hold JAX back to an older version.
-test-examples: $(VENV)/has-test $(VENV)/has-examples
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m examples
+# The adapters, the datasets and every example. gymnax holds JAX back to an older version.
+test-extras: $(VENV)/has-test $(VENV)/has-examples $(VENV)/has-brax $(VENV)/has-datasets
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m extras
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,6 +14,37 @@ jax.config.update("jax_disable_most_optimizations", True)
 # The package must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+
+_NEED_EXTRAS = ("envs", "datasets")
+# From Brax, and from Minari's collector.
+_OTHERS_WARNINGS = (
+    "JAXopt is no longer maintained",
+    "Brax System",
+    "Accessing `",
+    "Implicitly cleaning up",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.path.parent.name in _NEED_EXTRAS:
+            item.add_marker("extras")
+            for warning in _OTHERS_WARNINGS:
+                item.add_marker(pytest.mark.filterwarnings(f"ignore:{warning}"))
+
+
+@pytest.fixture(autouse=True)
+def _other_libraries(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Keeps datasets in a folder of the test's own, and allows the promotion that others need."""
+    if not request.node.get_closest_marker("extras"):
+        yield
+        return
+    folder = request.getfixturevalue("tmp_path") / "minari"
+    request.getfixturevalue("monkeypatch").setenv("MINARI_DATASETS_PATH", str(folder))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture(autouse=True)

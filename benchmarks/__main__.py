@@ -7,12 +7,13 @@ from importlib.metadata import version
 
 import jax
 
-from benchmarks import gae, prioritized, sequences, uniform
+from benchmarks import gae, prioritized, python_loop, sequences, uniform
 
 SUITES = {
     "uniform": uniform.run,
     "prioritized": prioritized.run,
     "sequences": sequences.run,
+    "python_loop": python_loop.run,
     "gae": gae.run,
 }
 
@@ -24,7 +25,10 @@ def main() -> None:
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
 
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "flashbax", "rlax"))
+    packages = ", ".join(
+        f"{name} {version(name)}"
+        for name in ("jax", "flashbax", "rlax", "stable-baselines3", "cpprb")
+    )
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {packages}\n")
     print("| Work | Peer | jaxreplay, µs | Peer, µs | Speed-up (quartiles) |")
     print("|---|---|--:|--:|--:|")

@@ -29,7 +29,7 @@ class Dynamics(nn.Module):
     def __call__(self, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
         hidden = jnp.concatenate(inputs, -1)
         for _ in range(2):
-            hidden = nn.silu(nn.Dense(64)(hidden))
+            hidden = nn.relu(nn.Dense(64)(hidden))
         return nn.Dense(3)(hidden)
 
 

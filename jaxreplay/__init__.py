@@ -1,8 +1,9 @@
 """Functional experience replay for JAX, exact at every episode boundary."""
 
-from jaxreplay import testing
+from jaxreplay import datasets, envs, testing
 from jaxreplay.buffer import init
 from jaxreplay.frame_stack import FrameStack
+from jaxreplay.io.checkpoints import load, save
 from jaxreplay.mixing import sample_mixed
 from jaxreplay.ordering import finish_reads
 from jaxreplay.prioritized import Prioritized
@@ -50,9 +51,11 @@ __all__ = [
     "can_sample",
     "clear",
     "compute_gae",
+    "datasets",
     "discounted_return",
     "draw",
     "draw_epoch",
+    "envs",
     "extend",
     "finish_reads",
     "future",
@@ -60,6 +63,7 @@ __all__ = [
     "init_ring",
     "items",
     "lambda_return",
+    "load",
     "minibatches",
     "nstep_return",
     "num_batches",
@@ -70,6 +74,7 @@ __all__ = [
     "retrace",
     "sample",
     "sample_mixed",
+    "save",
     "sequences",
     "size",
     "standardize",

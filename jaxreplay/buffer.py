@@ -14,6 +14,7 @@ from jaxreplay.records import PyTree, Transition
 from jaxreplay.starts import Starts
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counts import Counts
+from jaxreplay.storage.layout import layout_mark
 from jaxreplay.storage.observations import Observations, slots_for, window_for
 from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.rows import MAX_STEP, Rows
@@ -80,6 +81,7 @@ def init(
         _counts=Counts.zeros(envs),
         _priorities=priorities,
         _starts=None if starts is None else StartQueue.allocate(starts, envs, length),
+        _layout=layout_mark(spec, envs, length, window, frame_stack, starts),
         _has_env_axis=num_envs is not None,
     )
 

@@ -143,7 +143,7 @@ class Sequence(struct.PyTreeNode):
 
 
 class Items(struct.PyTreeNode):
-    """What was read from a ring. Every leaf starts with `valid`'s shape.
+    """Items of a ring, or transitions as they were added. Every leaf starts with `valid`'s shape.
 
     Attributes:
         data: The items, in the example's structure; zeros in invalid rows.

@@ -13,6 +13,7 @@ from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import Items, PyTree
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counts import Counts
+from jaxreplay.storage.layout import layout_mark
 from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.state import Ring, check_store
 from jaxreplay.storage.streams import Streams
@@ -64,6 +65,7 @@ def init_ring(
         _counts=Counts.zeros(envs),
         _priorities=priorities,
         _starts=None,
+        _layout=layout_mark(spec, envs, length),
         _has_env_axis=num_envs is not None,
     )
 
@@ -112,7 +114,7 @@ def _push(
 
 
 def _take_oldest(ring: Ring, count: int) -> tuple[Ring, Items]:
-    streams, oldest = ring._streams, read_oldest(ring, count)
+    streams, oldest = ring._streams, read_oldest(ring, count, 0)
     # A push may reuse these slots, so it has to wait for the read.
     taken = after(jnp.minimum(streams.size, count), oldest.data)
     priorities = ring._priorities and ring._priorities.remove(streams.oldest(taken, count))

@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as jrp
 from tests.helpers import KEY, contents, filled, held, path, step
-from tests.scripts import stack
+from tests.scripts import Setup, recorded, stack
 
 
 @pytest.mark.parametrize(("adds", "size"), [(0, 0), (3, 3), (4, 4), (6, 4)])
@@ -139,3 +139,26 @@ def test_a_million_stacked_atari_steps_cost_little_more_than_their_frames(num_en
     buffer = jax.eval_shape(lambda: jrp.init(step(frame, frame), 10**6, **options))
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(buffer))
     assert total <= 1.08 * 10**6 * 84 * 84
+
+
+@pytest.mark.parametrize("capacity", [4, 40])
+def test_contents_move_to_another_capacity(capacity):
+    setup = Setup(20, 2)
+    steps, mask, model = recorded(setup, seed=0, steps=30)
+    old = jrp.extend(setup.buffer(), steps, mask=mask)
+    moved = Setup(capacity, 2).buffer()
+    for skip in range(0, 12, 3):
+        part = jrp.peek(old, 3, skip=skip)
+        moved = jrp.extend(moved, part.data, mask=part.valid)
+    assert jrp.stats(moved).breaks == 0
+    came = jax.device_get(jrp.peek(moved))
+    for env in range(2):
+        names = [entry.name for entry in model.held(env)][-capacity // 2 :]
+        assert came.data.extras[came.valid[:, env], env].tolist() == names
+    chex.assert_trees_all_equal(
+        jrp.sample(moved, KEY, 64).obs, jrp.items(moved, jrp.draw(moved, KEY, 64)).data.obs
+    )
+    batch = jax.device_get(jrp.sample(moved, KEY, 64, n_step=3, gamma=0.5))
+    for row, name in enumerate(batch.extras):
+        for field, expected in model.read(name, 3, 0.5).items():
+            np.testing.assert_array_equal(getattr(batch, field)[row], expected, field)

@@ -102,7 +102,7 @@ def test_a_push_that_does_not_fit_is_refused():
         (lambda ring: jrp.peek(ring, 0), ValueError, "count"),
         (lambda ring: jrp.sample(ring, KEY, 2, gamma=0.9), ValueError, "no n_step or gamma"),
         (lambda ring: jrp.sequences(ring, jrp.draw(ring, KEY, 1), 2), TypeError, "got Ring"),
-        (lambda _: jrp.peek(filled(path(0, 1))), TypeError, "init_ring, got Buffer"),
+        (lambda _: jrp.pop(filled(path(0, 1))), TypeError, "init_ring, got Buffer"),
         (lambda _: jrp.init_ring({}, 4), ValueError, "at least one array"),
         (lambda _: jrp.init_ring(0, 2**31), ValueError, "int32"),
     ],

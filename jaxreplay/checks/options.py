@@ -36,6 +36,15 @@ def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
     return value
 
 
+def counter(name: str, value: Any) -> Any:
+    """Checks an integer that may be traced. A concrete one must be at least 0."""
+    if not is_traced(value):
+        return min(whole_number(name, value, minimum=0), INT32_MAX)
+    if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be one integer, got {value.dtype} of shape {value.shape}.")
+    return value
+
+
 def batch_shape(batch_size: Any) -> tuple[int, ...]:
     sizes = batch_size if isinstance(batch_size, tuple | list) else (batch_size,)
     shape = tuple(whole_number("batch_size", size) for size in sizes)

@@ -54,7 +54,7 @@ def draw_epoch(
     key, shape = options.prng_key(key), options.batch_shape(batch_size)
     if bootstrap is not None:
         options.prng_key(bootstrap, "bootstrap")
-    return _draw_epoch(buffer, key, _check_counter(i), bootstrap, check_split(split), shape)
+    return _draw_epoch(buffer, key, options.counter("i", i), bootstrap, check_split(split), shape)
 
 
 def num_batches(
@@ -71,14 +71,6 @@ def num_batches(
     """
     check_store(buffer)
     return _num_batches(buffer, check_split(split), _last(options.batch_shape(batch_size)))
-
-
-def _check_counter(i: Any) -> Any:
-    if not options.is_traced(i):
-        return min(options.whole_number("i", i, minimum=0), options.INT32_MAX)
-    if i.shape != () or not jnp.issubdtype(i.dtype, jnp.integer):
-        raise TypeError(f"i must be one integer, got {i.dtype} of shape {i.shape}.")
-    return i
 
 
 def _last(shape: tuple[int, ...]) -> int:

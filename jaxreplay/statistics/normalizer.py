@@ -211,7 +211,7 @@ def _merge_across(normalizer: Normalizer, axis_name: Hashable) -> Normalizer:
     moments = normalizer._map(
         lambda m: Moments.of(pool.moments(share, m.mean.high, m.mean.low, m.variance.high))
     )
-    return Normalizer(moments, count, refused, pool.max(normalizer._epsilon))
+    return Normalizer(moments, count.plus(0.0), refused.plus(0.0), pool.max(normalizer._epsilon))
 
 
 @functools.partial(jax.jit, static_argnames="inverse")

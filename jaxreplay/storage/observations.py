@@ -20,6 +20,11 @@ def window_for(length: int, min_episode_length: int) -> int:
     return length + episodes
 
 
+def min_episode_length_for(length: int, window: int) -> int:
+    """The least that `window_for` turns into this window."""
+    return max(-(-(length - 1) // max(window - length - 1, 1)), 1)
+
+
 def slots_for(window: int, frame_stack: FrameStack | None) -> int:
     return window + (frame_stack.size - 1 if frame_stack else 0)
 

@@ -48,14 +48,17 @@ class Rows(struct.PyTreeNode):
         )
 
     def write(self, slot: jax.Array, row: Row, where: jax.Array) -> Self:
+        return self.write_at(self.words.write_address(slot, where), row)
+
+    def write_at(self, address: jax.Array, row: Row) -> Self:
         status = (
             row.step << _STEP_SHIFT
             | row.terminated.astype(jnp.int32) * _TERMINATED
             | row.truncated.astype(jnp.int32) * _TRUNCATED
         )
-        reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(len(slot), -1)
+        reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(len(address), -1)
         words = jnp.concatenate([row.obs_slot[:, None], status[:, None], reward], axis=1)
-        return self.replace(words=self.words.write(slot, words, where))
+        return self.replace(words=self.words.write_at(address, words))
 
     def truncate(self, slot: jax.Array, where: jax.Array) -> Self:
         """Sets `truncated` on one row per environment, which must not have it yet."""

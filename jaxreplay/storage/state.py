@@ -22,6 +22,7 @@ class Store(struct.PyTreeNode):
     _counts: Counts
     _priorities: Priorities | None
     _starts: StartQueue | None
+    _layout: dict[str, jax.Array]
     _has_env_axis: bool = struct.field(pytree_node=False)
 
     @property

@@ -55,6 +55,12 @@ class SumTree(struct.PyTreeNode):
                 levels.append(put(level, row, running_sums(take(levels[-1], node))[-1], column))
         return self.replace(levels=tuple(levels[:-1]), top=levels[-1])
 
+    def get(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        leaf = env * self.leaves_per_env + slot
+        if not self.levels:
+            return self.top[leaf]
+        return self.levels[0][leaf >> _FAN_OUT_BITS, leaf & (FAN_OUT - 1)]
+
     def crown(self, roots: int) -> list[jax.Array]:
         """The top level and those above it, downwards from one family for each of `roots`.
 

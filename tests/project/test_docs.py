@@ -12,7 +12,19 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
-EXTRAS = ["chex", "flashbax", "gymnax", "hypothesis", "matplotlib", "optax", "rlax", "tqdm"]
+NEED_EXTRAS = ("environments.md", "datasets.md")
+EXTRAS = [
+    "ale_py",
+    "brax",
+    "chex",
+    "gymnasium",
+    "gymnax",
+    "h5py",
+    "minari",
+    "optax",
+    "orbax",
+    "tqdm",
+]
 
 
 def python_blocks(page):
@@ -42,8 +54,13 @@ def test_the_quickstart_runs_from_the_wheel_without_extras(tmp_path):
     assert Path(location).is_relative_to(site)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_prints_what_it_says(page, capsys):
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.extras] * (page.name in NEED_EXTRAS)) for page in PAGES],
+    ids=lambda page: page.name,
+)
+def test_a_page_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     code = "\n".join(python_blocks(page))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         exec(compile(code, str(page), "exec"), {"__name__": "__main__"})

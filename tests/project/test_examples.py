@@ -9,16 +9,20 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.examples
+pytestmark = pytest.mark.extras
 
 
-def scores(name, tmp_path, *flags):
-    """Runs an example, and returns the number that ends each line it prints."""
+def printed(name, tmp_path, *flags):
     command = [sys.executable, EXAMPLES / f"{name}.py", *flags]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    return [float(score) for score in re.findall(r" (-?\d+\.\d+)$", run.stdout, re.MULTILINE)]
+    return run.stdout
+
+
+def scores(*args):
+    """Runs an example, and returns the number that ends each line it prints."""
+    return [float(score) for score in re.findall(r" (-?\d+\.\d+)$", printed(*args), re.MULTILINE)]
 
 
 def test_dqn_solves_cartpole(tmp_path):
@@ -56,3 +60,15 @@ def test_flipping_bits_needs_hindsight(tmp_path):
     with_hindsight, without = scores("her", tmp_path)
     assert with_hindsight >= 0.9
     assert without < 0.1
+
+
+def test_sac_swings_the_pendulum_up(tmp_path):
+    assert scores("sac", tmp_path)[0] >= -250
+
+
+def test_atari_resumes(tmp_path):
+    first = printed("atari", tmp_path, "--steps", "270", "--capacity", "5000")
+    held = int(re.search(r"holds (\d+)", first)[1])
+    second = printed("atari", tmp_path, "--steps", "280")
+    assert f"Resuming at step 270, with {held} transitions" in second
+    assert f"holds {held + 80} transitions" in second

@@ -1,0 +1,138 @@
+"""Prioritized double DQN on Atari, in a plain Python loop that resumes from its last checkpoint.
+
+Stop it at any time and run it again. Playing well takes millions of steps, and so an accelerator;
+the default run is short.
+
+python examples/atari.py [--game breakout] [--steps 2000] [--capacity 100000] [--folder atari-run]
+"""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ale_py
+import flax.linen as nn
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+from tqdm import trange
+
+import jaxreplay as jrp
+
+NUM_ENVS, BATCH_SIZE, WARM_UP = 8, 32, 2_000
+N_STEP, GAMMA, ALPHA, BETA = 3, 0.99, 0.5, 0.4
+TARGET_PERIOD, EXPLORATION_STEPS = 1_000, 50_000
+OPTIMIZER = optax.adam(1e-4, eps=1.5e-4)
+
+
+class QNetwork(nn.Module):
+    actions: int
+
+    @nn.compact
+    def __call__(self, stack: jax.Array) -> jax.Array:
+        hidden = jnp.moveaxis(stack, 1, -1) / 255
+        for features, size, stride in [(16, 8, 4), (32, 4, 2)]:
+            hidden = nn.relu(nn.Conv(features, (size, size), stride, "VALID")(hidden))
+        return nn.Dense(self.actions)(nn.relu(nn.Dense(256)(hidden.reshape(len(stack), -1))))
+
+
+class Learner(NamedTuple):
+    params: Any
+    target_params: Any
+    optimizer_state: Any
+
+
+@functools.partial(jax.jit, static_argnames="network")
+def act(network: QNetwork, params: Any, obs: jax.Array, key: jax.Array, t: int) -> jax.Array:
+    explore_key, action_key, _ = jax.random.split(jax.random.fold_in(key, t), 3)
+    epsilon = optax.linear_schedule(1.0, 0.01, EXPLORATION_STEPS)(t)
+    return jnp.where(
+        jax.random.bernoulli(explore_key, epsilon, (NUM_ENVS,)),
+        jax.random.randint(action_key, (NUM_ENVS,), 0, network.actions),
+        network.apply(params, obs).argmax(-1),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="network", donate_argnames="buffer")
+def learn(
+    network: QNetwork, learner: Learner, buffer: jrp.Buffer, key: jax.Array, t: int
+) -> tuple[Learner, jrp.Buffer]:
+    *_, key = jax.random.split(jax.random.fold_in(key, t), 3)
+    batch = jrp.sample(buffer, key, BATCH_SIZE, n_step=N_STEP, gamma=GAMMA, beta=BETA)
+    rows, best = jnp.arange(BATCH_SIZE), network.apply(learner.params, batch.next_obs).argmax(-1)
+    next_value = network.apply(learner.target_params, batch.next_obs)[rows, best]
+    target = batch.reward + batch.discount * next_value
+
+    def loss(params: Any) -> tuple[jax.Array, jax.Array]:
+        td_error = target - network.apply(params, batch.obs)[rows, batch.action]
+        return jnp.mean(batch.weight * optax.huber_loss(td_error)), td_error
+
+    grads, td_error = jax.grad(loss, has_aux=True)(learner.params)
+    updates, optimizer_state = OPTIMIZER.update(grads, learner.optimizer_state)
+    params = optax.apply_updates(learner.params, updates)
+    target_params = optax.periodic_update(params, learner.target_params, t, TARGET_PERIOD)
+    buffer = jrp.update_priorities(buffer, batch.index, td_error)
+    return Learner(params, target_params, optimizer_state), buffer
+
+
+def save(folder: Path, buffer: jrp.Buffer, run: dict[str, Any]) -> None:
+    """Each file is replaced whole. A buffer that is newer than its learner does no harm."""
+    jrp.save(folder / "buffer", buffer)
+    (folder / "run.partial").write_bytes(flax.serialization.to_bytes(run))
+    (folder / "run.partial").replace(folder / "run.msgpack")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--game", default="breakout")
+    parser.add_argument("--steps", type=int, default=2000, help="of all environments, in total")
+    parser.add_argument("--capacity", type=int, default=100_000)
+    parser.add_argument("--folder", type=Path, default="atari-run", help="for checkpoints")
+    parser.add_argument("--save-every", type=int, default=10_000, help="steps")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", default="atari.png", help="where to save the learning curve")
+    args = parser.parse_args()
+
+    env = jrp.envs.AleAdapter(ale_py.AtariVectorEnv(args.game, NUM_ENVS))
+    network = QNetwork(int(env.env.single_action_space.n))
+    network_key, key = jax.random.split(jax.random.key(args.seed))
+    params = network.init(network_key, np.zeros((1, *env.env.single_observation_space.shape)))
+    learner = Learner(params, params, OPTIMIZER.init(params))
+    run = {"learner": learner, "step": 0, "returns": np.zeros(0)}
+    folder = args.folder / args.game
+    if (folder / "run.msgpack").exists():
+        run = flax.serialization.from_bytes(run, (folder / "run.msgpack").read_bytes())
+        buffer = jrp.load(folder / "buffer")
+        print(f"Resuming at step {run['step']}, with {jrp.size(buffer)} transitions")
+    else:
+        options = {"frame_stack": env.frame_stack, "priority": jrp.Prioritized(ALPHA)}
+        buffer = jrp.init(env.example, args.capacity, num_envs=NUM_ENVS, **options)
+
+    # After a resume the games start afresh. The buffer notices, and ends the old episodes.
+    obs, running = env.reset(seed=args.seed + run["step"]), np.zeros(NUM_ENVS)
+    for t in trange(run["step"] + 1, args.steps + 1, unit="step"):
+        obs, step, mask, _ = env.step(act(network, run["learner"].params, obs, key, t))
+        buffer = jrp.add(buffer, step, mask=mask, donate=True)
+        if jrp.can_sample(buffer, min(WARM_UP, buffer.capacity // 2)):
+            run["learner"], buffer = learn(network, run["learner"], buffer, key, t)
+        running, ended = running + step.reward, step.terminated | step.truncated
+        run |= {"step": t, "returns": np.append(run["returns"], running[ended])}
+        running[ended] = 0
+        if t % args.save_every == 0 or t == args.steps:
+            save(folder, buffer, run)
+
+    print(f"{len(run['returns'])} episodes; the buffer holds {jrp.size(buffer)} transitions")
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(run["returns"], ".")
+    axes.set(title=f"DQN on {args.game}", xlabel="episode", ylabel="clipped return")
+    figure.savefig(args.plot, dpi=150)
+    print(f"The learning curve is in {args.plot}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Exporting a buffer as a Minari dataset."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.datasets.filling import part_of, progress_bar, rows_per_chunk
+from jaxreplay.io import structure
+from jaxreplay.optional import require
+from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage.state import Buffer, check_store, item_spec
+from jaxreplay.views.items import read_items
+
+EXTRAS_KEY = "jaxreplay_extras"  # in a dataset's metadata: the structure of the extras
+
+
+def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metadata: Any) -> Any:
+    """Writes all that a buffer holds as a new, local Minari dataset, and returns it.
+
+    Episodes come environment by environment, oldest first, in single frames and with no lossy
+    compression. One that is still running ends with neither flag. Extras go into `infos`.
+
+    Args:
+        buffer: From `init`.
+        dataset_id: Such as "cartpole/dqn-v0". An existing dataset is never overwritten.
+        progress: Show a progress bar.
+        **metadata: For `minari.create_dataset_from_buffers`, such as `env` or `author`. Without
+            `env` or spaces, the spaces are boxes that span each leaf's dtype.
+
+    Example:
+        >>> step = jrp.Transition(0.0, 0, 1.0, True, False, 1.0)
+        >>> buffer = jrp.add(jrp.add(jrp.init(step, 8), step), step)
+        >>> jrp.datasets.to_minari(buffer, "two-steps-v0", progress=False).total_episodes
+        2
+    """
+    check_store(buffer, Buffer)
+    minari, spec = require("minari", "datasets"), item_spec(buffer)
+    for path, leaf in jax.tree.leaves_with_path(spec):
+        if structure.is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":
+            raise TypeError(
+                f"Minari cannot hold {jax.tree_util.keystr(path)[1:]}, of dtype {leaf.dtype}."
+            )
+    if metadata.get("env") is None:
+        spaces = {"observation_space": _space(spec.obs), "action_space": _space(spec.action)}
+        metadata = spaces | metadata
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*(is set to|env_spec is) None", UserWarning)
+        dataset = minari.create_dataset_from_buffers(
+            dataset_id, [], jpeg_encoding=False, **metadata
+        )
+    with contextlib.ExitStack() as unfinished:
+        unfinished.callback(minari.delete_dataset, dataset_id)
+        dataset.storage.update_metadata({EXTRAS_KEY: structure.encode(spec.extras)})
+        with progress_bar("Exporting", int(buffer._streams.total()), progress) as advance:
+            dataset.storage.update_episodes(map(_for_minari, _episodes(buffer, advance)))
+        unfinished.pop_all()
+    return minari.load_dataset(dataset_id)
+
+
+def info_names(extras: PyTree) -> PyTree:
+    """The name in `infos` of each leaf."""
+    return jax.tree.map_with_path(
+        lambda path, _: jax.tree_util.keystr(path, simple=True, separator="/") or "extras", extras
+    )
+
+
+def _episodes(buffer: Buffer, advance: Any) -> Iterator[Transition]:
+    rows = min(rows_per_chunk(item_spec(buffer)), buffer._streams.length)
+    for env, size in enumerate(np.asarray(buffer._streams.size).tolist()):
+        running: list[Transition] = []
+        for first in range(0, size, rows):
+            count = min(rows, size - first)
+            chunk = jax.device_get(_read(buffer, env, first + np.arange(rows) % count))
+            ends = np.flatnonzero((chunk.terminated | chunk.truncated)[:count]) + 1
+            for start, stop in itertools.pairwise(sorted({0, *ends, count})):
+                running.append(part_of(chunk, slice(start, stop)))
+                if stop in ends or first + stop == size:
+                    yield jax.tree.map(lambda *leaves: np.concatenate(leaves), *running)
+                    running = []
+            advance(count)
+
+
+@jax.jit
+def _read(buffer: Buffer, env: jax.Array, offset: jax.Array) -> Transition:
+    streams, env = buffer._streams, jnp.full(offset.shape, env, jnp.int32)
+    slot = streams.slot_at(env, offset.astype(jnp.int32))
+    return read_items(buffer, streams.index(env, slot, jnp.array(True))).data
+
+
+def _for_minari(steps: Transition) -> Any:
+    names, extras = map(jax.tree.leaves, (info_names(steps.extras), steps.extras))
+    obs = jax.tree.map(lambda a, b: np.concatenate([a[:1], b]), steps.obs, steps.next_obs)
+    return require("minari.data_collector", "datasets").EpisodeBuffer(
+        observations=_plain(obs),
+        actions=_plain(steps.action),
+        rewards=steps.reward,
+        terminations=steps.terminated,
+        truncations=steps.truncated,
+        # Minari has an entry for the reset too.
+        infos={
+            n: np.concatenate([np.zeros_like(x[:1]), x]) for n, x in zip(names, extras, strict=True)
+        },
+    )
+
+
+def _plain(tree: PyTree) -> PyTree:
+    """The same leaves in plain dicts and tuples, which is all that Minari knows."""
+    if hasattr(tree, "dtype"):
+        return tree
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    plain = {jax.tree_util.keystr(p, simple=True): _plain(x) for p, x in children if x is not None}
+    return tuple(plain.values()) if type(tree) in (list, tuple) else plain
+
+
+def _space(spec: PyTree) -> Any:
+    spaces, spec = require("gymnasium.spaces", "datasets"), _plain(spec)
+    if isinstance(spec, dict):
+        return spaces.Dict({key: _space(child) for key, child in spec.items()})
+    if isinstance(spec, tuple):
+        return spaces.Tuple(map(_space, spec))
+    low, high = (0, 1) if spec.dtype == bool else (-np.inf, np.inf)
+    if spec.dtype.kind in "iu":
+        low, high = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max
+    return spaces.Box(low, high, spec.shape, spec.dtype.type)

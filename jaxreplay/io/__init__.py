@@ -1,0 +1,1 @@
+"""Checkpoints. Their format is in docs/checkpoints.md."""

@@ -1,0 +1,63 @@
+"""One part of a table: a few columns in an Orbax checkpoint of their own, with checksums."""
+
+import zlib
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.io.structure import Json
+from jaxreplay.optional import require
+
+Table: TypeAlias = dict[str, Any]  # arrays with one row for each entry
+
+_ORBAX_NOTE = "commit_success.txt"  # holds no data, only the path it was written to
+
+
+def write(folder: Path, name: str, columns: Table) -> Json:
+    """Returns the part's entry in the manifest."""
+    orbax, checkpointer = _orbax()
+    columns = {key: np.ascontiguousarray(column) for key, column in columns.items()}
+    filled = {key: column for key, column in columns.items() if column.size}  # Orbax refuses others
+    try:
+        checkpointer.save(folder / name, orbax.args.PyTreeSave(filled))
+    except ValueError as error:  # how TensorStore reports a full disk
+        raise OSError(f"Could not write {folder / name}: {error}") from error
+    files = sorted(x for x in (folder / name).rglob("*") if x.is_file() and x.name != _ORBAX_NOTE)
+    return {
+        "name": name,
+        "columns": {k: {"dtype": x.dtype.name, "shape": [*x.shape]} for k, x in columns.items()},
+        "crc32": {x.relative_to(folder / name).as_posix(): _checksum(x) for x in files},
+    }
+
+
+def read(folder: Path, part: Json) -> Table:
+    folder = folder / part["name"]
+    for name, expected in part["crc32"].items():
+        if not (folder / name).is_file():
+            raise ValueError(f"it is damaged: {part['name']}/{name} is missing.")
+        if _checksum(folder / name) != expected:
+            raise ValueError(f"it is damaged: {part['name']}/{name} is not as it was written.")
+    orbax, checkpointer = _orbax()
+    stored = checkpointer.restore(folder, orbax.args.PyTreeRestore())
+    return {
+        key: np.zeros(x["shape"], jnp.dtype(x["dtype"])) if 0 in x["shape"] else stored[key]
+        for key, x in part["columns"].items()
+    }
+
+
+def _checksum(file: Path) -> int:
+    return zlib.crc32(file.read_bytes())
+
+
+def _orbax() -> tuple[Any, Any]:
+    orbax = require("orbax.checkpoint", "checkpoints")
+    # Each process reads and writes its own parts, so Orbax must not wait for the others.
+    me = jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxreplay{me}"
+    )
+    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return orbax, orbax.Checkpointer(handler, multiprocessing_options=alone)

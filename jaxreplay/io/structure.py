@@ -1,0 +1,89 @@
+"""A pytree of shapes and dtypes as JSON, and back, with no pickle."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.records import PyTree, Transition
+
+Json: TypeAlias = Any
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict}
+_NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {
+    Transition: "transition"
+}
+
+
+def encode(spec: PyTree) -> Json:
+    """Children are listed in the order of the leaves, each with its key."""
+    if spec is None:
+        return None
+    if isinstance(spec, jax.ShapeDtypeStruct):
+        return {"type": "array", "shape": list(spec.shape), **_encode_dtype(spec.dtype)}
+    children = jax.tree.leaves_with_path(spec, is_leaf=lambda node: node is not spec)
+    name = _NAMES.get(type(spec), "class")
+    keys: list[Any] = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
+    if name in _MAPPINGS:
+        if all(type(key) in (str, int) for key in spec):
+            keys = [path[0].key for path, _ in children]
+        else:
+            name = "class"
+    node = {
+        "type": name,
+        "children": [[k, encode(x)] for k, (_, x) in zip(keys, children, strict=True)],
+    }
+    return node | {"name": type(spec).__name__} if name == "class" else node
+
+
+def decode(node: Json, classes_as_dicts: bool = False) -> PyTree:
+    if node is None:
+        return None
+    name = node["type"]
+    if name == "array":
+        return jax.ShapeDtypeStruct(tuple(node["shape"]), _decode_dtype(node))
+    children = {key: decode(child, classes_as_dicts) for key, child in node["children"]}
+    if name in _SEQUENCES:
+        return _SEQUENCES[name](children.values())
+    if name == "transition":
+        return Transition(**children)
+    if name == "class" and not classes_as_dicts:
+        raise ValueError(
+            f"it holds a {node['name']}, which only your code can rebuild. Pass like=, made as the "
+            f"saved one was; jax.eval_shape makes one without allocating."
+        )
+    return _MAPPINGS.get(name, dict)(children)
+
+
+def outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
+    """Each node's path and what it is, for comparing two trees. A class may change its name."""
+    if node is None:
+        yield path, "None"
+    elif node["type"] == "array":
+        yield path, f"{node.get('impl', node['dtype'])} of shape {tuple(node['shape'])}"
+    else:
+        for key, child in node["children"]:
+            yield from outline(child, f"{path}/{key}")
+        yield path, f"a {node['type']} of {[key for key, _ in node['children']]}"
+
+
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _encode_dtype(dtype: Any) -> dict[str, str]:
+    if is_key(dtype):
+        return {"dtype": "key", "impl": str(jax.random.key_impl(jnp.zeros((), dtype)))}
+    return {"dtype": dtype.name}
+
+
+def _decode_dtype(node: Json) -> Any:
+    if node["dtype"] == "key":
+        return jax.random.key(0, impl=node["impl"]).dtype
+    dtype = jnp.dtype(node["dtype"])
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(f"it holds {dtype}, which would be cast. Turn on jax_enable_x64.")
+    return dtype

@@ -1,0 +1,131 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxreplay as jrp
+from jaxreplay.datasets import filling
+from tests.helpers import KEY, PLAIN
+
+EPISODES = st.lists(
+    st.tuples(st.integers(1, 6), st.sampled_from(["terminal", "timeout", "both"])),
+    min_size=1,
+    max_size=6,
+)
+
+
+def flat(episodes):
+    """Episode e goes 100e→100e + 1→..."""
+    obs = np.concatenate([100 * e + np.arange(n) for e, (n, _) in enumerate(episodes)])
+    end = np.concatenate([[""] * (n - 1) + [how] for n, how in episodes])
+    return {
+        "observations": obs.astype(float),
+        "next_observations": obs + 1.0,
+        "actions": obs[:, None] % 7,
+        "rewards": obs / 2,
+        "terminals": np.isin(end, ["terminal", "both"]),
+        "timeouts": np.isin(end, ["timeout", "both"]),
+    }
+
+
+def rows(buffer):
+    held = jax.device_get(jrp.peek(buffer))
+    steps = jax.tree.map(lambda leaf: leaf[held.valid], held.data)
+    np.testing.assert_array_equal(steps.reward, steps.obs / 2)
+    np.testing.assert_array_equal(steps.action, steps.obs[:, None] % 7)
+    return list(zip(steps.obs, steps.next_obs, steps.terminated, steps.truncated, strict=True))
+
+
+def without(data, *names):
+    return {key: value for key, value in data.items() if key not in names}
+
+
+@given(EPISODES, st.sampled_from([(), ("timeouts",), ("next_observations",)]))
+def test_episodes_come_back(episodes, missing):
+    expected = []
+    for e, (n, how) in enumerate(episodes):
+        terminated, truncated, last = how != "timeout", how != "terminal", 100 * e + n - 1
+        steps = [(obs, obs + 1, False, False) for obs in range(100 * e, last)]
+        if "timeouts" in missing:
+            truncated = not terminated and e < len(episodes) - 1
+        if "next_observations" not in missing:
+            steps.append((last, last + 1, terminated, truncated))
+        elif terminated:
+            steps.append((last, last, True, truncated))
+        elif steps:
+            steps[-1] = last - 1, last, False, True
+        expected += steps
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(filling, "_CHUNK_ROWS", 4)
+        if expected:
+            buffer = jrp.datasets.from_arrays(without(flat(episodes), *missing), progress=False)
+            assert (rows(buffer), buffer.capacity) == (expected, len(expected))
+
+
+@pytest.mark.parametrize("suffix", ["npz", "hdf5"])
+def test_files_with_float_columns(suffix, tmp_path, capsys):
+    data, path = flat([(3, "timeout"), (4, "terminal")]), tmp_path / f"my data.{suffix}"
+    stored = data | {
+        k: data[k][:, None].astype(np.float32) for k in ("rewards", "terminals", "timeouts")
+    }
+    stored["infos/qpos"] = np.arange(14).reshape(7, 2)
+    if suffix == "npz":
+        np.savez(path, **stored)
+    else:
+        import h5py
+
+        with h5py.File(path, "w") as file:
+            file.update(stored)
+    buffer = jrp.datasets.from_arrays(path, extras=["infos/qpos"], priority=PLAIN)
+    assert "100%" in capsys.readouterr().err
+    assert rows(buffer) == rows(jrp.datasets.from_arrays(data, progress=False))
+    np.testing.assert_array_equal(jrp.peek(buffer).data.extras["infos/qpos"], stored["infos/qpos"])
+
+
+def test_time_limits_can_be_inferred():
+    data = flat([(4, "timeout"), (2, "terminal"), (4, "timeout"), (4, "timeout"), (4, "terminal")])
+    data = without(data, "next_observations")
+    inferred = jrp.datasets.from_arrays(without(data, "timeouts"), max_episode_steps=4)
+    assert rows(inferred) == rows(jrp.datasets.from_arrays(data))
+
+
+def test_the_store_is_sized_from_the_episodes():
+    data = flat([(50, "terminal")] * 20)
+    data["observations"], data["next_observations"] = (
+        {"pixels": data[key][:, None] * np.ones(256)}
+        for key in ("observations", "next_observations")
+    )
+    buffer = jrp.datasets.from_arrays(data)
+    assert jrp.size(buffer) == 1000
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)) < 1.05 * 1000 * 1024
+
+
+def test_what_does_not_fit_is_refused_or_the_newest_kept():
+    data = flat([(1, "terminal")] * 9 + [(8, "timeout"), (2, "terminal")])
+    with pytest.raises(ValueError, match=r"19 transitions.*keep_newest"):
+        jrp.datasets.from_arrays(data, capacity=5)
+    with pytest.raises(ValueError, match="min_episode_length"):
+        jrp.datasets.from_arrays(data, min_episode_length=8)
+    newest = jrp.datasets.from_arrays(
+        data, capacity=5, keep_newest=True, frame_stack=jrp.FrameStack(2)
+    )
+    stacks = np.unique(jrp.sample(newest, KEY, 100).obs, axis=0).tolist()
+    assert stacks == [[0, 1000], [904, 905], [905, 906], [906, 907], [1000, 1001]]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda data: without(data, "rewards"), ValueError, "no 'rewards'"),
+        (lambda data: data | {"actions": np.zeros(2)}, ValueError, r"'actions'\] has shape \(2,\)"),
+        (lambda data: data | {"terminals": [0, 0.5, 1]}, ValueError, "only 0 and 1"),
+        (lambda data: data | {"next_observations": np.zeros((3, 2))}, ValueError, "rows of"),
+        (lambda data: jax.tree.map(lambda x: x[:0], data), ValueError, "no whole transition"),
+        (lambda data: [data], TypeError, "dict of arrays"),
+        (lambda _: "missing.npz", FileNotFoundError, "missing.npz"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        jrp.datasets.from_arrays(change(flat([(3, "terminal")])))

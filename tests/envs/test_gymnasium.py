@@ -1,0 +1,139 @@
+"""Real episodes, played through an adapter, are exactly those that an inner wrapper saw."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import pick
+from tests.scripts import stack
+
+gym = pytest.importorskip("gymnasium")
+
+MODES = ["NextStep", "SameStep", "Disabled"]
+
+
+class Logged(gym.Wrapper):
+    def __init__(self, env, log):
+        super().__init__(env)
+        self.log = log
+
+    def reset(self, **options):
+        self.obs, info = super().reset(**options)
+        return self.obs, info
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        step = jrp.Transition(self.obs, action, reward, terminated, truncated, obs)
+        self.log.append(jax.tree.map(np.array, step))
+        self.obs = obs
+        return obs, reward, terminated, truncated, info
+
+
+def nested_cartpole():
+    env, spaces = gym.make("CartPole-v1", max_episode_steps=15), gym.spaces
+    box = spaces.Box(-np.inf, np.inf, (2,))
+    space = spaces.Dict(pole=box, cart=spaces.Tuple([box, spaces.Discrete(2)]))
+    env = gym.wrappers.TransformObservation(
+        env, lambda x: {"pole": x[2:], "cart": (x[:2], int(x[0] > 0))}, space
+    )
+    actions = spaces.Dict(push=spaces.Tuple([spaces.Discrete(2), box]))
+    return gym.wrappers.TransformAction(env, lambda action: action["push"][0], actions)
+
+
+MAKERS = {
+    "box": lambda: gym.make("CartPole-v1", max_episode_steps=15),
+    "discrete": lambda: gym.make("FrozenLake-v1", max_episode_steps=6),
+    "nested": nested_cartpole,
+}
+
+
+def play(adapter, steps, **options):
+    buffer = jrp.init(
+        adapter.example, steps * (adapter.num_envs or 1), num_envs=adapter.num_envs, **options
+    )
+    obs, seen = adapter.reset(seed=0), []
+    adapter.env.action_space.seed(0)
+    for _ in range(steps):
+        step = adapter.step(jax.tree.map(jnp.asarray, adapter.env.action_space.sample()))
+        buffer = jrp.add(buffer, step.transition, mask=step.mask, donate=True)
+        seen.append((obs, step.transition, step.mask))
+        obs = step.obs
+    assert jrp.stats(buffer).breaks == 0
+    return buffer, stack(seen)
+
+
+def assert_holds(held, log):
+    expected = stack(log)
+    assert expected.terminated.any()
+    assert (expected.truncated & ~expected.terminated).any()
+    chex.assert_trees_all_equal(pick(held.data, np.asarray(held.valid)), expected)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_single_environment(name):
+    log = []
+    buffer, (obs, steps, _) = play(jrp.envs.GymnasiumAdapter(Logged(MAKERS[name](), log)), 200)
+    assert_holds(jrp.peek(buffer), log)
+    chex.assert_trees_all_equal(obs, steps.obs)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_vector_environment(name, mode):
+    logs = [[], [], []]
+    makers = [lambda log=log: Logged(MAKERS[name](), log) for log in logs]
+    env = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
+    gym.vector.SyncVectorEnv(makers, autoreset_mode=MODES[MODES.index(mode) - 1])  # shares metadata
+    buffer, (obs, steps, _) = play(jrp.envs.GymnasiumAdapter(env), 200)
+    for number, log in enumerate(logs):
+        assert_holds(pick(jrp.peek(buffer), np.s_[:, number]), log)
+    chex.assert_trees_all_equal(obs, steps.obs)
+
+
+def test_the_native_vector_cartpole():
+    env = gym.make_vec("CartPole-v1", 3, max_episode_steps=15)
+    held = jrp.peek(play(jrp.envs.GymnasiumAdapter(env), 100)[0])
+    steps = pick(held.data, np.asarray(held.valid))
+    assert steps.terminated.any()
+    assert steps.truncated.any()
+    assert (steps.reward == 1).all()
+    np.testing.assert_allclose(
+        steps.next_obs[:, 0], steps.obs[:, 0] + 0.02 * steps.obs[:, 1], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("episodic_life", [False, True])
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_atari_stacks_come_back_identical(mode, episodic_life):
+    import ale_py
+
+    def make():
+        limit = 120 if episodic_life else 700
+        options = {"max_num_frames_per_episode": limit, "episodic_life": episodic_life}
+        return ale_py.AtariVectorEnv("breakout", 2, autoreset_mode=mode, **options)
+
+    adapter = jrp.envs.AleAdapter(make())
+    buffer, (obs, _, mask) = play(adapter, 700, frame_stack=adapter.frame_stack)
+    _, (_, whole, _) = play(jrp.envs.GymnasiumAdapter(make()), 700)
+    assert whole.terminated.any()
+    assert whole.truncated.any()
+    batch = jax.device_get(jrp.transitions(buffer, jrp.peek(buffer).index))
+    for env in range(2):
+        came = pick(batch, (batch.valid[:, env], env))
+        np.testing.assert_array_equal(came.obs, obs[mask[:, env], env])
+        np.testing.assert_array_equal(came.next_obs, whole.next_obs[mask[:, env], env])
+
+
+def test_bad_input():
+    env = gym.make("CartPole-v1")
+    with pytest.raises(RuntimeError, match="reset"):
+        jrp.envs.GymnasiumAdapter(env).step(0)
+    with pytest.raises(TypeError, match=r"gymnasium.make"):
+        jrp.envs.GymnasiumAdapter("CartPole-v1")
+    with pytest.raises(TypeError, match="AtariVectorEnv"):
+        jrp.envs.AleAdapter(env)
+    with pytest.raises(TypeError, match="no fixed shape"):
+        jrp.envs.GymnasiumAdapter(gym.wrappers.TransformObservation(env, str, gym.spaces.Text(9)))

@@ -1,0 +1,207 @@
+import collections
+from pathlib import Path
+from typing import NamedTuple
+
+import chex
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.io import exporting
+from tests.helpers import KEY, PLAIN, filled, path, pick, step
+from tests.scripts import Setup, recorded, stack
+
+PRIORITY = jrp.Prioritized(alpha=0.7, epsilon=0.1, floor=0.2)
+
+
+class Pair(NamedTuple):
+    left: np.ndarray
+    right: np.ndarray
+
+
+def reloaded(value, tmp_path, **options):
+    jrp.save(tmp_path / "saved", value)
+    return jrp.load(tmp_path / "saved", **options)
+
+
+def go_on(buffer, steps, mask, old_index):
+    """All that can be seen of a buffer over some more steps."""
+
+    def one_step(buffer, x):
+        batch = jrp.sample(buffer, KEY, 32, n_step=2, gamma=0.5)
+        seen = batch, jrp.items(buffer, old_index), jrp.stats(buffer)
+        if buffer._priorities is not None:
+            buffer = jrp.update_priorities(buffer, pick_rows(batch.index), batch.reward[:2])
+        return jrp.add(buffer, x[0], mask=x[1]), seen
+
+    def pick_rows(index):
+        return jax.tree.map(lambda leaf: leaf[:2], index)
+
+    return jax.lax.scan(one_step, buffer, (steps, mask))[1]
+
+
+@pytest.mark.parametrize(
+    ("setup", "options"),
+    [
+        (Setup(10, 2, reward_shape=(2,)), {}),
+        (Setup(54, 3, min_episode_length=9, stack=3), {"priority": PRIORITY}),
+        (Setup(16, 2, 16, stack=2), {"priority": PRIORITY, "starts": jrp.Starts(2, period=2)}),
+        (Setup(16, 2), {"starts": jrp.Starts(2, burn_in=1, cross_episodes=True, period=3)}),
+    ],
+    ids=["plain", "stacked and prioritized", "starts", "evenly spaced starts"],
+)
+def test_a_loaded_buffer_goes_on_bit_for_bit(setup, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "PART_BYTES", 2048)
+    steps, mask, _ = recorded(setup, seed=1, steps=70)
+    priority = (
+        np.random.default_rng(0).random((45, setup.num_envs)) * 5 if "priority" in options else None
+    )
+    run, time = jax.jit(go_on), np.arange(45)[:, None]
+    for added, cleared in [(0, False), (3, False), (45, False), (45, True)]:
+        before = mask[:45] & (time >= 45 - added)
+        buffer = jrp.extend(
+            setup.buffer(**options), pick(steps, np.s_[:45]), mask=before, priority=priority
+        )
+        later = *pick((steps, mask), np.s_[45:]), jrp.peek(buffer).index
+        buffer = jrp.clear(buffer) if cleared else buffer
+        chex.assert_trees_all_equal(run(reloaded(buffer, tmp_path), *later), run(buffer, *later))
+
+
+@pytest.mark.parametrize(("adds", "size"), [(2, 2), (4, 4), (6, 4)])
+def test_capacity_and_size_come_back(adds, size, tmp_path):
+    loaded = reloaded(filled(path(0, adds), capacity=4), tmp_path)
+    assert (loaded.capacity, jrp.size(loaded), loaded.num_envs) == (4, size, None)
+    assert jrp.size(jrp.add(loaded, step(adds, adds + 1), donate=True)) == min(adds + 1, 4)
+
+
+def test_vmapped_buffers_keep_their_own_options(tmp_path):
+    setup = Setup(12, 2, stack=2)
+    data = stack([stack([recorded(setup, 3 * a + b, 9)[:2] for b in range(3)]) for a in range(2)])
+
+    def agent(alpha, data):
+        buffer = setup.buffer(priority=jrp.Prioritized(alpha))
+        return jrp.extend(buffer, data[0], mask=data[1], priority=data[0].action)
+
+    def use(buffer, data):
+        buffer = jrp.add(buffer, jax.tree.map(lambda leaf: leaf[0], data[0]))
+        return jrp.sample(buffer, KEY, 16), jrp.stats(buffer)
+
+    buffers = jax.vmap(jax.vmap(agent))(np.linspace(0, 1, 6).reshape(2, 3), data)
+    use = jax.jit(jax.vmap(jax.vmap(use)))
+    chex.assert_trees_all_equal(use(reloaded(buffers, tmp_path), data), use(buffers, data))
+
+
+def test_a_ring_of_any_plain_pytree_and_dtype(tmp_path):
+    item = {
+        "naïve/key": [jnp.ones(2, jnp.bfloat16), (np.zeros((0, 3)), None, True)],
+        "numbered": {2: np.complex64(1j), 1: np.float32("nan")},
+        "ordered": collections.OrderedDict(z=np.int8(-3), a=jnp.ones((), jnp.float8_e4m3fn)),
+        "step": step(1, 2),
+    }
+    ring = jrp.add(jrp.add(jrp.init_ring(item, 3, priority=PLAIN), item), item, priority=3)
+    loaded = reloaded(ring, tmp_path)
+    assert jax.tree.structure(loaded) == jax.tree.structure(ring)
+    for came, expected in zip(*map(jax.tree.leaves, (loaded, ring)), strict=True):
+        assert (came.dtype, came.shape, came.tobytes()) == (
+            expected.dtype,
+            expected.shape,
+            expected.tobytes(),
+        )
+
+
+def test_keys_can_be_stored(tmp_path):
+    keys = jax.random.split(KEY, 3)
+    ring = reloaded(jrp.extend(jrp.init_ring(KEY, 3), keys), tmp_path)
+    assert (jrp.peek(ring).data == keys).all()
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_normalizer(stacked, tmp_path):
+    def seen(rows):
+        normalizer = jrp.Normalizer.init({"x": np.zeros(2)}, epsilon=0.5).update({"x": rows})
+        for _ in range(30):
+            normalizer = normalizer.merge(normalizer)
+        return normalizer.update({"x": rows[:3]})
+
+    rows = 1e4 + jax.random.normal(KEY, (2, 7, 2))
+    normalizer = jax.vmap(seen)(rows) if stacked else seen(rows[0])
+    chex.assert_trees_all_equal(reloaded(normalizer, tmp_path), normalizer, strict=True)
+
+
+def test_like_gives_back_the_users_classes(tmp_path):
+    def make(capacity=4, right=np.int16, **options):
+        return jrp.init(step(0, 1, extras=Pair(np.zeros(2), right(0))), capacity, **options)
+
+    buffer = jrp.add(make(), step(0, 1, extras=Pair(np.ones(2), 5)))
+    with pytest.raises(ValueError, match=r"holds a Pair.*like="):
+        reloaded(buffer, tmp_path)
+    chex.assert_trees_all_equal(jrp.load(tmp_path / "saved", like=jax.eval_shape(make)), buffer)
+    for like, message in [
+        (make(8), "capacity is 4 in the checkpoint, but 8 in like"),
+        (make(right=np.int32), r"example/extras/right is int16 .* but int32"),
+        (make(priority=PLAIN), "prioritized is False"),
+        (make(frame_stack=jrp.FrameStack(2), min_episode_length=1), "frame_stack is None"),
+        (jrp.init_ring(0, 4), "the kind is buffer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jrp.load(tmp_path / "saved", like=like)
+
+
+def test_64_bits_are_never_cast(tmp_path):
+    with jax.enable_x64():
+        buffer = filled([step(2**40, 2**40 + 1, reward=0.1)], priority=PLAIN)
+        chex.assert_trees_all_equal(reloaded(buffer, tmp_path), buffer, strict=True)
+    with pytest.raises(ValueError, match=r"int64.*jax_enable_x64"):
+        jrp.load(tmp_path / "saved")
+
+
+def test_the_first_format_still_opens():
+    """Never change or regenerate these files: every release must read them."""
+    folder = Path(__file__).parent / "format-1"
+    buffer = jrp.load(folder / "buffer")
+    assert (buffer.capacity, buffer.num_envs) == (8, 2)
+    held = jrp.peek(buffer)
+    assert held.data.obs["frame"].T.tolist() == [[2, 3, 4, 5], [12, 13, 14, 15]]
+    assert held.data.terminated.T.tolist() == [[False, True, False, False], [False] * 4]
+    assert held.data.extras[0].tolist() == [[0.5 * t, 0.5 * t + 5] for t in range(2, 6)]
+    batch = jrp.transitions(buffer, held.index, n_step=2, gamma=0.5)
+    assert batch.obs["frame"][:, 0].tolist() == [[1, 2], [2, 3], [0, 4], [4, 5]]
+    assert batch.reward[:, 0].tolist() == [3.5, 3, 6.5, 5]
+    drawn = jrp.sample(buffer, KEY, 200)
+    np.testing.assert_allclose(drawn.probability * 45, drawn.action, rtol=1e-6)
+    assert set(drawn.action.tolist()) == {2, 4, 12, 13, 14}
+    assert jrp.stats(buffer).overwritten == 4
+
+    assert jrp.pop(jrp.load(folder / "ring"), 3)[1].data["x"].tolist() == [2, 3, 4]
+    normalizers = jrp.load(folder / "normalizers")
+    assert (normalizers.mean.tolist(), normalizers.std.tolist()) == ([2, 20], [1, 10])
+
+
+def test_inside_a_users_own_state(tmp_path):
+    def make(capacity=20, **options):
+        options = {"priority": PLAIN, "starts": jrp.Starts(2), **options}
+        return {
+            "buffer": jrp.init(step(0, 1), capacity, **options),
+            "ring": jrp.init_ring(0, 4, priority=PLAIN),
+            "normalizer": jrp.Normalizer.init(0.0),
+        }
+
+    state = make()
+    state["buffer"] = jrp.extend(state["buffer"], stack(path(0, 5)))
+    data, checkpointer = flax.serialization.to_bytes(state), orbax.StandardCheckpointer()
+    checkpointer.save(tmp_path / "own", state)
+    checkpointer.wait_until_finished()
+    for restore in (
+        lambda like: flax.serialization.from_bytes(like, data),
+        lambda like: checkpointer.restore(tmp_path / "own", like),
+    ):
+        restored = restore(make())
+        chex.assert_trees_all_equal(restored, state)
+        assert jrp.size(jrp.add(restored["buffer"], step(5, 6))) == 6
+        for other in (make(21), make(starts=jrp.Starts(3))):
+            with pytest.raises(ValueError, match="_layout"):
+                restore(other)

@@ -1,0 +1,175 @@
+"""Saves that are killed or run out of room, and checkpoints that are not what they should be."""
+
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import counting_ring
+
+posix_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+
+PRELUDE = """
+import itertools, resource, sys
+import numpy as np
+import jaxreplay as jrp
+
+def ring(first):
+    return jrp.extend(jrp.init_ring(0, 1000), first + np.arange(1000))
+"""
+
+
+def python(code, *args):
+    command = [sys.executable, "-c", PRELUDE + code, *map(str, args)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def first_item(path):
+    """Loads a ring of consecutive numbers, which must be whole."""
+    data = np.asarray(jrp.peek(jrp.load(path)).data)
+    np.testing.assert_array_equal(data, data[0] + np.arange(1000))
+    return data[0]
+
+
+@posix_only
+def test_a_killed_save_loses_nothing(tmp_path):
+    """A process that is stopped leaves the files of one that is killed there, and can go on."""
+    code = """
+jrp.io.exporting.PART_BYTES = 2**14
+for n in itertools.count():
+    jrp.save(sys.argv[1], ring(n))
+    print(n, flush=True)
+"""
+    saved, rng, seen = tmp_path / "saved", random.Random(0), []
+    with python(code, saved) as process:
+        try:
+            process.stdout.readline()
+            for moment in range(15):
+                time.sleep(rng.random() / 4)
+                process.send_signal(signal.SIGSTOP)
+                time.sleep(0.05)
+                shutil.copytree(saved, tmp_path / str(moment))
+                process.send_signal(signal.SIGCONT)
+            process.stdout.readline()
+        finally:
+            process.kill()
+        finished = int([1, *process.stdout.read().split()][-1])
+    seen = [first_item(tmp_path / str(moment)) for moment in range(15)]
+    assert seen == sorted(seen)
+    assert first_item(saved) in (finished, finished + 1)
+    assert any(len([*(tmp_path / str(moment)).iterdir()]) > 2 for moment in range(15))
+
+    jrp.save(saved, counting_ring(1000, first=-5))
+    assert first_item(saved) == -5
+    assert len([*saved.iterdir()]) == 2
+
+
+@posix_only
+def test_a_full_disk_keeps_the_old_checkpoint(tmp_path):
+    code = """
+noise = np.random.default_rng(0).integers(0, 2**30, 100_000)
+large = jrp.extend(jrp.init_ring(0, len(noise)), noise)
+for limit in (100_000, 1000, 0):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    try:
+        jrp.save(sys.argv[1], large)
+    except OSError:
+        print("refused")
+"""
+    jrp.save(tmp_path, counting_ring(1000, first=7))
+    before = sorted(tmp_path.rglob("*"))
+    assert python(code, tmp_path).communicate()[0].split() == ["refused"] * 3
+    assert first_item(tmp_path) == 7
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@posix_only
+def test_saving_takes_no_second_copy(tmp_path):
+    code = """
+jrp.save(sys.argv[1], ring(0))
+large = jrp.init_ring(np.zeros(2**20, np.uint8), 1000)
+for _ in range(1000):
+    large = jrp.add(large, np.ones(2**20, np.uint8), donate=True)
+    jrp.size(large).block_until_ready()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+jrp.save(sys.argv[1], large)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+    assert float(python(code, tmp_path).communicate()[0]) < 400  # MiB, beside the ring's 1000
+
+
+def test_relative_paths_with_spaces_and_accents(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for first in (1, 2):
+        jrp.save("runs/déjà vu 100%/my buffer", counting_ring(1000, first=first))
+    shutil.move("runs/déjà vu 100%", "moved")
+    assert first_item("moved/my buffer") == 2
+
+
+def test_other_files_are_never_overwritten(tmp_path):
+    notes, ring = tmp_path / "notes.txt", counting_ring(1000)
+    notes.write_text("mine")
+    for path in (tmp_path, notes):
+        with pytest.raises(FileExistsError, match="not a jaxreplay checkpoint"):
+            jrp.save(path, ring)
+    assert [*tmp_path.iterdir()] == [notes]
+
+    jrp.save(tmp_path / "saved", ring)
+    shutil.copy(notes, tmp_path / "saved")
+    jrp.save(tmp_path / "saved", ring)
+    assert (tmp_path / "saved" / "notes.txt").read_text() == "mine"
+
+
+def test_a_first_save_that_did_not_finish_can_be_repeated(tmp_path):
+    jrp.save(tmp_path, counting_ring(1000))
+    (tmp_path / "jaxreplay.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"no jaxreplay.json"):
+        jrp.load(tmp_path)
+    jrp.save(tmp_path, counting_ring(1000, first=3))
+    assert first_item(tmp_path) == 3
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+def test_damage_to_any_file_is_harmless_or_named(damage, tmp_path):
+    jrp.save(tmp_path, counting_ring(1000, first=9))
+    refused = 0
+    for file in [path for path in tmp_path.rglob("*") if path.is_file()]:
+        whole, middle = file.read_bytes(), file.stat().st_size // 2
+        flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
+        file.write_bytes(flipped if damage == "flipped" else whole[:middle])
+        if damage == "missing":
+            file.unlink()
+        try:
+            assert first_item(tmp_path) == 9
+        except (ValueError, FileNotFoundError) as error:
+            assert "damaged" in str(error) or "no jaxreplay.json" in str(error)
+            refused += 1
+        file.write_bytes(whole)
+    assert refused >= 3
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "jaxreplay.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match=r"newer format version 2.*Upgrade"):
+        jrp.load(tmp_path)
+
+
+def test_bad_arguments(tmp_path):
+    ring = counting_ring(1000)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        jrp.load(tmp_path / "nothing")
+    with pytest.raises(TypeError, match="comes first"):
+        jrp.save(ring, tmp_path)
+    with pytest.raises(TypeError, match="got dict"):
+        jrp.save(tmp_path, {"ring": ring})
+    with pytest.raises(TypeError, match="under jit"):
+        jax.jit(lambda ring: jrp.save(tmp_path, ring))(ring)
+    assert not [*tmp_path.iterdir()]

@@ -1,0 +1,23 @@
+import sys
+
+import pytest
+
+import jaxreplay as jrp
+
+
+@pytest.mark.parametrize(
+    ("call", "module", "extra"),
+    [
+        (jrp.envs.GymnasiumAdapter, "gymnasium", "gymnasium"),
+        (jrp.envs.AleAdapter, "ale_py", "atari"),
+        (jrp.envs.GymnaxAdapter, "gymnax", "gymnax"),
+        (jrp.envs.BraxAdapter, "brax.envs", "brax"),
+        (jrp.datasets.from_minari, "minari", "datasets"),
+        (jrp.datasets.from_arrays, "h5py", "datasets"),
+        (lambda path: jrp.save(path, jrp.init_ring(0, 1)), "orbax.checkpoint", "checkpoints"),
+    ],
+)
+def test_a_missing_extra_is_named(call, module, extra, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+        call(tmp_path / "data")
