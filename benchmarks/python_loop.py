@@ -1,5 +1,6 @@
 """Add and sample from a plain Python loop over NumPy steps, beside Stable-Baselines3 and cpprb."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -35,6 +36,22 @@ def ours(data: jrp.Transition, steps: list[jrp.Transition]) -> Timer:
         keys = keys or list(jax.random.split(jax.random.key(next(seeds)), len(steps)))
         buffer = jrp.add(buffer, step, donate=True)
         jrp.sample(buffer, keys.pop(), workload.BATCH_SIZE).obs.block_until_ready()
+
+    return time_loop(cycle, steps)
+
+
+def ours_in_one_call(data: jrp.Transition, steps: list[jrp.Transition]) -> Timer:
+    state = workload.full_buffer(data), jax.random.key(0)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add_and_sample(state: Any, step: jrp.Transition) -> tuple[Any, jrp.Batch]:
+        buffer, (key, next_key) = jrp.add(state[0], step), jax.random.split(state[1])
+        return (buffer, next_key), jrp.sample(buffer, key, workload.BATCH_SIZE)
+
+    def cycle(step: jrp.Transition) -> None:
+        nonlocal state
+        state, batch = add_and_sample(state, step)
+        batch.obs.block_until_ready()
 
     return time_loop(cycle, steps)
 
@@ -92,4 +109,5 @@ def run() -> Iterator[Result]:
         },
         "cpprb": {"ReplayBuffer": with_cpprb(steps)},
     }
-    yield from race("Python loop, add and sample", ours(data, steps), peers)
+    yield from race("Python loop, `add` then `sample`", ours(data, steps), peers)
+    yield from race("Python loop, both in one `jit`", ours_in_one_call(data, steps), peers)

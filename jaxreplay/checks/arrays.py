@@ -36,7 +36,7 @@ def as_array(name: str, value: Any) -> AnyArray:
 
     The copy matters: environments reuse their output arrays, and JAX may read them late.
     """
-    if isinstance(value, jax.Array):
+    if type(value) is not np.ndarray and isinstance(value, jax.Array):  # the second test is slow
         return value
     try:
         if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
@@ -101,36 +101,44 @@ def check_structure(name: str, tree: PyTree, like_name: str, like: PyTree) -> No
         raise ValueError(_structure_mismatch(name, tree, like_name, like))
 
 
-def leaves_like(name: str, tree: PyTree, spec: PyTree) -> list[tuple[str, Any, Any]]:
-    """For each leaf of `spec`: its name, that leaf, and what `tree` has in its place."""
-    structure: Any
-    expected, structure = jax.tree.flatten_with_path(spec)
-    try:
-        values = structure.flatten_up_to(tree)
-    except (TypeError, ValueError):
-        raise ValueError(_structure_mismatch(name, tree, "the example", spec)) from None
-    return [
-        (name + jax.tree_util.keystr(path), leaf, value)
-        for (path, leaf), value in zip(expected, values, strict=True)
-    ]
+class Schema:
+    """The shapes and dtypes expected of a pytree, which errors call `name`."""
+
+    def __init__(self, name: str, spec: PyTree) -> None:
+        leaves, structure = jax.tree.flatten_with_path(spec)
+        self._name, self._spec = name, spec
+        self._structure: Any = structure
+        self._leaves = [(name + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
+
+    def pair(self, tree: PyTree) -> list[tuple[str, Any, Any]]:
+        """For each leaf: its name, what is expected, and what `tree` has in its place."""
+        try:
+            values = self._structure.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            message = _structure_mismatch(self._name, tree, "the example", self._spec)
+            raise ValueError(message) from None
+        return [(*leaf, value) for leaf, value in zip(self._leaves, values, strict=True)]
+
+    def conform(self, tree: PyTree, axes: Axes, used: Any = None) -> PyTree:
+        """Holds `tree` to the schema, after the leading `axes`.
+
+        NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
+        `used` is false may hold integers that are out of range.
+        """
+        leaves = []
+        for name, expected, value in self.pair(tree):
+            array = as_array(name, value)
+            check_shape(name, array, axes, expected.shape)
+            if array.dtype != expected.dtype:
+                _check_fits(name, array, expected.dtype, used)
+                if isinstance(array, np.ndarray):
+                    array = array.astype(expected.dtype)
+            leaves.append(array)
+        return self._structure.unflatten(leaves)
 
 
-def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes, used: Any = None) -> PyTree:
-    """Holds `tree` to `spec`, the shapes and dtypes expected after the leading `axes`.
-
-    NumPy leaves come back in their stored dtype; JAX arrays are left for `cast`. Rows where
-    `used` is false may hold integers that are out of range.
-    """
-    leaves = []
-    for leaf_name, leaf_spec, value in leaves_like(name, tree, spec):
-        array = as_array(leaf_name, value)
-        check_shape(leaf_name, array, axes, leaf_spec.shape)
-        if array.dtype != leaf_spec.dtype:
-            _check_fits(leaf_name, array, leaf_spec.dtype, used)
-            if isinstance(array, np.ndarray):
-                array = array.astype(leaf_spec.dtype)
-        leaves.append(array)
-    return jax.tree.unflatten(jax.tree.structure(spec), leaves)
+def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> PyTree:
+    return Schema(name, spec).conform(tree, axes)
 
 
 def conform_some(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> list[AnyArray | None]:

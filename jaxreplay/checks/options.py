@@ -1,5 +1,6 @@
 """Checks on sizes, coefficients and keys."""
 
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -77,14 +78,20 @@ def scalar(name: str, value: Any, maximum: float = math.inf) -> Any:
     return number
 
 
+@functools.cache
 def is_real(dtype: Any) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+@functools.cache
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def prng_key(key: Any, name: str = "key") -> Any:
     """Checks for one key, typed or legacy."""
     dtype = getattr(key, "dtype", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    typed = dtype is not None and is_key(dtype)
     if not typed and (dtype != np.uint32 or key.ndim == 0):
         raise TypeError(f"{name} must be a PRNG key such as jax.random.key(0), got {key!r}.")
     if key.ndim != (0 if typed else 1):

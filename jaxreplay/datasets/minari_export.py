@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.checks.options import is_key
 from jaxreplay.datasets.filling import part_of, progress_bar, rows_per_chunk
 from jaxreplay.io import structure
 from jaxreplay.optional import require
@@ -42,7 +43,7 @@ def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metad
     check_store(buffer, Buffer)
     minari, spec = require("minari", "datasets"), item_spec(buffer)
     for path, leaf in jax.tree.leaves_with_path(spec):
-        if structure.is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":
+        if is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":
             raise TypeError(
                 f"Minari cannot hold {jax.tree_util.keystr(path)[1:]}, of dtype {leaf.dtype}."
             )

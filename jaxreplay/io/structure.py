@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.checks.options import is_key
 from jaxreplay.records import PyTree, Transition
 
 Json: TypeAlias = Any
@@ -68,10 +69,6 @@ def outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
         for key, child in node["children"]:
             yield from outline(child, f"{path}/{key}")
         yield path, f"a {node['type']} of {[key for key, _ in node['children']]}"
-
-
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _encode_dtype(dtype: Any) -> dict[str, str]:

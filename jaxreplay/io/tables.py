@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.checks.options import is_key
 from jaxreplay.io.parts import Table
-from jaxreplay.io.structure import is_key
 from jaxreplay.records import PyTree
 
 # The column of the table "streams" that gives each stream's rows in another table.

@@ -157,7 +157,7 @@ class Normalizer(struct.PyTreeNode):
 
     def _check(self, name: str, tree: PyTree) -> tuple[PyTree, arrays.Axes]:
         spec = self._spec()
-        leaf_name, leaf_spec, first = arrays.leaves_like(name, tree, spec)[0]
+        leaf_name, leaf_spec, first = arrays.Schema(name, spec).pair(tree)[0]
         shape = arrays.as_array(leaf_name, first).shape
         axes = arrays.Axes(("*rows",), shape[: max(len(shape) - leaf_spec.ndim, 0)], hints=False)
         return arrays.conform(name, tree, spec, axes), axes
