@@ -8,7 +8,7 @@ import pytest
 
 import jaxreplay
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 # Compiling takes most of the tests' time. This skips LLVM's passes, and none of XLA's.
 jax.config.update("jax_disable_most_optimizations", True)
 # The package must work for users who forbid implicit promotion.

@@ -9,18 +9,15 @@ from jaxreplay.checks import options
 from jaxreplay.checks.capacity import check_capacity, check_prioritized
 from jaxreplay.checks.transitions import describe_example
 from jaxreplay.frame_stack import FrameStack, stacked_leaves
+from jaxreplay.placement import check_device, place
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.starts import Starts
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.counts import Counts
-from jaxreplay.storage.layout import layout_mark
+from jaxreplay.storage.layout import layout_key
 from jaxreplay.storage.observations import Observations, slots_for, window_for
-from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.rows import MAX_STEP, Rows
-from jaxreplay.storage.start_queue import StartQueue
-from jaxreplay.storage.state import Buffer
-from jaxreplay.storage.streams import Streams
+from jaxreplay.storage.state import Buffer, shared_parts
 
 
 def init(
@@ -32,6 +29,7 @@ def init(
     priority: Prioritized | None = None,
     min_episode_length: int | None = None,
     starts: Starts | None = None,
+    device: Any = None,
 ) -> Buffer:
     """Allocates an empty buffer.
 
@@ -49,6 +47,8 @@ def init(
             at twice the memory for observations. The default is 1 for observations under 1 KiB,
             and 16 for larger ones or with `frame_stack`.
         starts: Limits draws to eligible starts, such as those of full sequences.
+        device: A `jax.Device` to live on; or a `NamedSharding` such as `NamedSharding(mesh,
+            jax.P("envs"))`, to spread the environments over that mesh axis.
 
     Example:
         >>> obs = jax.ShapeDtypeStruct((84, 84), jnp.uint8)
@@ -64,26 +64,27 @@ def init(
     if min_episode_length is None:
         min_episode_length = 1 if frame_stack is None and _bytes(spec.obs) < 1024 else 16
     window = window_for(length, options.whole_number("min_episode_length", min_episode_length))
-    _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * envs)
+    shards = check_device(device, num_envs, length * envs)
+    own_envs = envs // (shards.count if shards else 1)
+    _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * own_envs)
     if starts is not None:
         _check_starts(starts, frame_stack, length, envs)
-    priorities = None
     if priority is not None:
-        priority = check_prioritized(priority, envs, length)
-        priorities = Priorities.allocate(priority, envs, length, gated=starts is not None)
-    return Buffer(
-        _streams=Streams.empty(envs, length),
-        _rows=Rows.allocate(spec.reward, envs, length),
-        _observations=Observations.allocate(spec.obs, envs, window, frame_stack),
-        _action=Columns.allocate(spec.action, envs, length),
-        _extras=Columns.allocate(spec.extras, envs, length),
-        _episode_steps=jnp.zeros(envs, jnp.int32),
-        _counts=Counts.zeros(envs),
-        _priorities=priorities,
-        _starts=None if starts is None else StartQueue.allocate(starts, envs, length),
-        _layout=layout_mark(spec, envs, length, window, frame_stack, starts),
-        _has_env_axis=num_envs is not None,
-    )
+        priority = check_prioritized(priority, own_envs, length)
+    layout = layout_key(spec, envs, length, window, frame_stack, starts)
+
+    def allocate(priority: Prioritized | None) -> Buffer:
+        return Buffer(
+            **shared_parts(own_envs, length, layout, priority, starts),
+            _rows=Rows.allocate(spec.reward, own_envs, length),
+            _observations=Observations.allocate(spec.obs, own_envs, window, frame_stack),
+            _action=Columns.allocate(spec.action, own_envs, length),
+            _extras=Columns.allocate(spec.extras, own_envs, length),
+            _episode_steps=jnp.zeros(own_envs, jnp.int32),
+            _has_env_axis=num_envs is not None,
+        )
+
+    return place(allocate, priority, device, shards)
 
 
 def _bytes(spec: PyTree) -> int:

@@ -1,22 +1,10 @@
-"""Helpers that make the public functions behave alike under every JAX transformation."""
+"""Loops that also work inside `shard_map`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxreplay.checks import options
 from jaxreplay.records import PyTree
-
-
-def jit_write(write: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """Compiles a write, adding the keyword `donate`, which gives up its first argument."""
-    copying, donating = jax.jit(write, **settings), jax.jit(write, donate_argnums=0, **settings)
-
-    def dispatch(*args: Any, donate: bool) -> Any:
-        return (donating if options.switch("donate", donate) else copying)(*args)
-
-    return dispatch
 
 
 def vary_with(carry: PyTree, inputs: PyTree) -> PyTree:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import arrays, options
 from jaxreplay.records import Batch, Draw, Items, PyTree, Sequence
-from jaxreplay.sampling.draw import Request, check_request
+from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.sampling.shares import deal_rows
-from jaxreplay.storage.state import Buffer, Ring, Store, check_store
+from jaxreplay.storage.state import Buffer, Ring, Store, across, check_store
 from jaxreplay.views.items import items
 from jaxreplay.views.transitions import check_horizon, transitions
 from jaxreplay.xla import select
@@ -64,6 +64,8 @@ def sample_mixed(
     for buffer in buffers:
         check_store(buffer)
         check_horizon(buffer, n_step, gamma)
+        if across(buffer):
+            raise ValueError("Mix sharded buffers from jax.jit, outside your own shard_map.")
     if view is not None and (n_step != 1 or gamma is not None):
         raise ValueError("With view, pass n_step and gamma to the function that it calls instead.")
     request = check_request(buffers[0], key, batch_size, beta, uniform, normalize)
@@ -100,7 +102,7 @@ def _draw_mixed(
     """How many rows a buffer gets is not static, so each draws them all and keeps its own."""
     deal_key, *keys = jax.random.split(request.key, 1 + len(stores))
     draws = [
-        request.replace(key=key, normalize=False).draw_from(store)
+        draw_requested(store, request.replace(key=key, normalize=False))
         for store, key in zip(stores, keys, strict=True)
     ]
     shares = jnp.stack([share.astype(jnp.float32) for share in given])

@@ -3,7 +3,10 @@
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
+from jaxreplay.records import PyTree
+from jaxreplay.shards import WHOLE, Shards
 from jaxreplay.storage.state import AnyStore, check_store
 from jaxreplay.xla import after, materialize
 
@@ -32,6 +35,17 @@ def finish_reads(buffer: AnyStore, reads: Reads) -> tuple[AnyStore, Reads]:
     check_store(buffer)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((buffer, reads))):
         return buffer, reads  # calls from Python run in order anyway
+    if buffer._shards is not None and not buffer._shards.are_entered:
+        return _finish_sharded_reads(buffer._shards, buffer, reads)
     reads = jax.tree.map(lambda x: materialize(x) if isinstance(x, jax.Array) else x, reads)
-    done = [leaf for leaf in jax.tree.leaves(reads) if isinstance(leaf, jax.Array)]
-    return after(buffer, done), reads
+    return after(buffer, _arrays(reads)), reads
+
+
+def _finish_sharded_reads(shards: Shards, buffer: AnyStore, reads: Reads) -> tuple[AnyStore, Reads]:
+    # However the reads are sharded, a reduction over all of them moves only scalars.
+    probes = [(leaf == jnp.zeros((), leaf.dtype)).any() for leaf in _arrays(reads)]
+    return shards.map(after, (buffer, probes), (0, WHOLE), 0), reads
+
+
+def _arrays(tree: PyTree) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]

@@ -172,8 +172,8 @@ class Stats(struct.PyTreeNode):
         overwritten: Transitions that made way for a newer one in a full environment.
         evicted: Transitions dropped early, since episodes were shorter than `min_episode_length`.
         breaks: Steps whose `obs` was not the previous `next_obs`, though no flag was set.
-        refused: NaN or infinite priorities, writes with a traced integer out of its range, and
-            pushes to a full ring.
+        refused: NaN or infinite priorities, writes with a traced integer out of its range,
+            pushes to a full ring, and updates that reached the wrong shard.
     """
 
     sizes: jax.Array

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jaxreplay.checks import arrays, options
 from jaxreplay.checks.capacity import check_capacity, check_prioritized
 from jaxreplay.checks.steps import check_step
-from jaxreplay.compiling import jit_write
+from jaxreplay.dispatch import compiled
+from jaxreplay.placement import check_device, place
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import Items, PyTree
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.counts import Counts
-from jaxreplay.storage.layout import layout_mark
-from jaxreplay.storage.priorities import Priorities
-from jaxreplay.storage.state import Ring, check_store
-from jaxreplay.storage.streams import Streams
+from jaxreplay.storage.layout import layout_key
+from jaxreplay.storage.state import Ring, check_store, shared_parts
 from jaxreplay.views.items import check_count, read_oldest
 from jaxreplay.writes import add_step
 from jaxreplay.xla import after
@@ -28,6 +26,7 @@ def init_ring(
     *,
     num_envs: int | None = None,
     priority: Prioritized | None = None,
+    device: Any = None,
 ) -> Ring:
     """Allocates an empty ring: a buffer of any pytrees, with no episode logic.
 
@@ -39,6 +38,7 @@ def init_ring(
         capacity: Items over all environments, rounded up to a multiple of `num_envs`.
         num_envs: The length of the leading axis in `add`. None means there is no such axis.
         priority: Makes draws proportional to priorities.
+        device: As in `init`.
 
     Example:
         >>> ring = jrp.init_ring({"value": 0.0}, capacity=128 * 2, num_envs=2)
@@ -50,24 +50,24 @@ def init_ring(
     if not jax.tree.leaves(spec):
         raise ValueError(f"example must hold at least one array, got {example!r}.")
     envs, length = check_capacity(capacity, num_envs)
-    if (slots := (length + 1) * envs) > options.INT32_MAX:
+    shards = check_device(device, num_envs, length * envs)
+    own_envs = envs // (shards.count if shards else 1)
+    if (slots := (length + 1) * own_envs) > options.INT32_MAX:
         raise ValueError(
             f"capacity {length * envs:,} needs {slots:,} slots, and an int32 index can address "
             f"2**31 - 1. Lower capacity."
         )
-    priorities = None
     if priority is not None:
-        priority = check_prioritized(priority, envs, length)
-        priorities = Priorities.allocate(priority, envs, length, gated=False)
-    return Ring(
-        _streams=Streams.empty(envs, length),
-        _items=Columns.allocate(spec, envs, length),
-        _counts=Counts.zeros(envs),
-        _priorities=priorities,
-        _starts=None,
-        _layout=layout_mark(spec, envs, length),
-        _has_env_axis=num_envs is not None,
-    )
+        priority = check_prioritized(priority, own_envs, length)
+
+    def allocate(priority: Prioritized | None) -> Ring:
+        return Ring(
+            **shared_parts(own_envs, length, layout_key(spec, envs, length), priority),
+            _items=Columns.allocate(spec, own_envs, length),
+            _has_env_axis=num_envs is not None,
+        )
+
+    return place(allocate, priority, device, shards)
 
 
 def push(
@@ -103,7 +103,7 @@ def pop(ring: Ring, count: int = 1, *, donate: bool = False) -> tuple[Ring, Item
     return _pop(ring, check_count(ring, count), donate=donate)
 
 
-@jit_write
+@compiled(lambda **_: ({"item": 0, "mask": 0, "priority": 0}, 0))
 def _push(
     ring: Ring, item: PyTree, mask: jax.Array | None, priority: jax.Array | None
 ) -> tuple[Ring, jax.Array]:
@@ -113,12 +113,10 @@ def _push(
     return ring, accepted[0] if ring.num_envs is None else accepted
 
 
-def _take_oldest(ring: Ring, count: int) -> tuple[Ring, Items]:
+@compiled(lambda **_: ({}, (0, 1)), static=("count",))
+def _pop(ring: Ring, count: int) -> tuple[Ring, Items]:
     streams, oldest = ring._streams, read_oldest(ring, count, 0)
     # A push may reuse these slots, so it has to wait for the read.
     taken = after(jnp.minimum(streams.size, count), oldest.data)
     priorities = ring._priorities and ring._priorities.remove(streams.oldest(taken, count))
     return ring.replace(_streams=streams.retire(taken), _priorities=priorities), oldest
-
-
-_pop = jit_write(_take_oldest, static_argnums=1)

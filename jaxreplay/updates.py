@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import arrays
 from jaxreplay.checks.index import as_index, priorities
-from jaxreplay.compiling import jit_write
+from jaxreplay.dispatch import batch_axis, compiled
 from jaxreplay.records import Draw, Index, PyTree
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.state import AnyStore, Buffer, Store, check_store
@@ -71,18 +71,22 @@ def update_extras(
     return _update_extras(buffer, index, extras, donate=donate)
 
 
-@jit_write
+def _layout(index: Index, **values: Any) -> tuple[dict[str, int], int]:
+    return dict.fromkeys(["index", *values], batch_axis(index)), 0
+
+
+@compiled(_layout)
 def _update_priorities(store: Store, index: Index, priority: jax.Array) -> Store:
     assert store._priorities is not None
     priority = jax.lax.stop_gradient(priority)
     at, finite = store._streams.locate(index), jnp.isfinite(priority)
     return store.replace(
         _priorities=store._priorities.update(at.env, at.slot, priority, at.live & finite),
-        _counts=_refuse(store, at.env, at.live & ~finite),
+        _counts=_refuse(store, index, at.env, at.live & ~finite),
     )
 
 
-@jit_write
+@compiled(_layout)
 def _update_extras(buffer: Buffer, index: Index, extras: list[jax.Array | None]) -> Buffer:
     at, columns = buffer._streams.locate(index), buffer._extras
     specs, structure = jax.tree.flatten(columns.spec)
@@ -91,7 +95,8 @@ def _update_extras(buffer: Buffer, index: Index, extras: list[jax.Array | None])
     address = _last_of_each(jnp.where(at.live & fits, columns.address(at.env, at.slot), -1))
     extras = jax.tree.unflatten(structure, arrays.cast(extras, specs))
     return buffer.replace(
-        _extras=columns.write_at(address, extras), _counts=_refuse(buffer, at.env, at.live & ~fits)
+        _extras=columns.write_at(address, extras),
+        _counts=_refuse(buffer, index, at.env, at.live & ~fits),
     )
 
 
@@ -104,6 +109,7 @@ def _last_of_each(address: jax.Array) -> jax.Array:
     return winners.reshape(address.shape)
 
 
-def _refuse(store: Store, env: jax.Array, refused: jax.Array) -> Counts:
+def _refuse(store: Store, index: Index, env: jax.Array, refused: jax.Array) -> Counts:
+    refused |= store._streams.is_elsewhere(index)
     per_env = jnp.zeros_like(store._streams.size).at[env].add(refused.astype(jnp.int32))
     return store._counts.add(refused=per_env)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import arrays
 from jaxreplay.checks.steps import check_step, check_steps
-from jaxreplay.compiling import jit_write, vary_with
+from jaxreplay.compiling import vary_with
+from jaxreplay.dispatch import compiled
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.state import AnyStore, Buffer, Ring, Store, check_store, item_spec
 from jaxreplay.storage.step import write_item, write_step
@@ -109,15 +110,18 @@ def add_step(
     return write_step(store, *checked)
 
 
-_add = jit_write(add_step)
+@compiled(lambda **_: ({"step": 0, "mask": 0, "priority": 0}, 0))
+def _add(store: AnyStore, step: PyTree, mask: Any, priority: Any) -> AnyStore:
+    return add_step(store, step, mask, priority)
 
 
-@jit_write
-def _extend(store: AnyStore, *inputs: Any) -> AnyStore:
+@compiled(lambda **_: ({"steps": 1, "mask": 1, "priority": 1}, 0))
+def _extend(store: AnyStore, steps: PyTree, mask: Any, priority: Any) -> AnyStore:
+    inputs = steps, mask, priority
     return jax.lax.scan(lambda s, x: (add_step(s, *x), None), vary_with(store, inputs), inputs)[0]
 
 
-@jit_write
+@compiled(lambda: ({}, 0))
 def _clear(store: Store) -> Store:
     if isinstance(store, Buffer):
         store = store.replace(_episode_steps=jnp.zeros_like(store._episode_steps))

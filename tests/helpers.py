@@ -1,6 +1,7 @@
 """Small buffers written out by hand, read back through the public functions."""
 
 import math
+import socket
 
 import jax
 import numpy as np
@@ -66,6 +67,12 @@ def held(buffer):
 
 def contents(buffer, **options):
     return jax.device_get(jrp.transitions(buffer, held(buffer), **options))
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def pick(tree, rows):

@@ -209,7 +209,7 @@ def _check_fits(name: str, array: AnyArray, dtype: Any, used: Any) -> None:
             f"init an example with that dtype."
         )
     bounds = _narrower_range(array.dtype, dtype)
-    if bounds is None or is_traced(array) or is_traced(used):
+    if bounds is None or not (_is_readable(array) and _is_readable(used)):
         return
     values = np.asarray(array) if used is None else np.asarray(array)[np.asarray(used)]
     for value in (values.min(initial=0), values.max(initial=0)):
@@ -218,6 +218,10 @@ def _check_fits(name: str, array: AnyArray, dtype: Any, used: Any) -> None:
                 f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init an "
                 f"example with a wider dtype (64 bits need jax_enable_x64)."
             )
+
+
+def _is_readable(array: Any) -> bool:
+    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
 
 
 def _structure_mismatch(name: str, tree: PyTree, like_name: str, spec: PyTree) -> str:

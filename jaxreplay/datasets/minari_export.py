@@ -41,6 +41,8 @@ def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metad
         2
     """
     check_store(buffer, Buffer)
+    if buffer._shards is not None:
+        raise ValueError("to_minari reads one device: save this buffer, and load it onto one.")
     minari, spec = require("minari", "datasets"), item_spec(buffer)
     for path, leaf in jax.tree.leaves_with_path(spec):
         if is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":

@@ -1,15 +1,13 @@
 """Saving and loading buffers, rings and normalizers."""
 
-import collections
 import os
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxreplay.checks import options
-from jaxreplay.io import folder, parts, restoring, structure, tables
+from jaxreplay.io import folder, groups, pieces, structure
 from jaxreplay.io.description import (
     Saved,
     allocate,
@@ -17,10 +15,9 @@ from jaxreplay.io.description import (
     count_streams,
     describe,
     example_of,
-    stack_shape,
 )
-from jaxreplay.io.exporting import export
 from jaxreplay.io.structure import Json
+from jaxreplay.storage.state import Store
 
 
 def save(path: str | os.PathLike[str], buffer: Saved) -> None:
@@ -30,6 +27,8 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
     or the new one loads whole. Any other folder that is not empty is refused. Data goes out in
     small parts, so there is never a second copy in memory.
 
+    If it is sharded over several processes, all must call this, with a folder that all can see.
+
     Example:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as path:
@@ -38,22 +37,36 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
         [7, 0, 0, 0]
     """
     root, description = _resolve(path), describe("buffer", buffer)
-    _check_savable(buffer)
-    data = folder.prepare(root)
+    if any(map(options.is_traced, jax.tree.leaves(buffer))):
+        raise TypeError("save writes files, so it cannot run under jit, scan or vmap.")
+    own, shared = pieces.local_pieces(buffer, with_replicas=False), pieces.is_shared(buffer)
+    data = root / pieces.together(lambda: folder.prepare(root), shared, only_first=True)
+
+    def write() -> None:
+        for streams, piece in own:
+            groups.write(data, streams.start, piece)
+
+    def commit() -> None:
+        written = groups.collect(data, count_streams(description))
+        folder.commit(root, description | {"data": data.name, "groups": written})
+
     try:
-        groups = [_write_group(root / data, 0, buffer)]
-        folder.commit(root, description | {"data": data, "groups": groups})
+        pieces.together(write, shared)
+        pieces.together(commit, shared, only_first=True)
     finally:
-        folder.remove_unused(root)
+        if not shared or jax.process_index() == 0:
+            folder.remove_unused(root)
 
 
-def load(path: str | os.PathLike[str], like: Saved | None = None) -> Any:
+def load(path: str | os.PathLike[str], like: Saved | None = None, *, device: Any = None) -> Any:
     """Returns what `save` wrote. It goes on exactly as the saved one, and its indices still live.
 
     Args:
         path: The checkpoint's folder.
         like: Needed only if pytree classes of your own were stored: one made as the saved one was,
             or its shapes from `jax.eval_shape`. Its options, shapes and dtypes must all match.
+        device: As in `init`, whatever devices it was saved from. By default `like`'s mesh, if it
+            is sharded.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
@@ -73,8 +86,9 @@ def load(path: str | os.PathLike[str], like: Saved | None = None) -> Any:
         if like is not None:
             check_alike(saved, expected)
             example = example_of(like)
-        empty = jax.jit(lambda: allocate(saved, example))()
-        return _fill(empty, root / saved["data"], saved, range(count_streams(saved)))
+        if device is None and isinstance(like, Store) and like._shards and not saved["stack"]:
+            device = like._shards.sharding(0)
+        return _fill(allocate(saved, example, device), root / saved["data"], saved)
     except ValueError as error:
         raise ValueError(f"Cannot load {root}: {error}") from error
 
@@ -87,55 +101,11 @@ def _resolve(path: Any) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _check_savable(value: Saved) -> None:
-    leaves = jax.tree.leaves(value)
-    if any(map(options.is_traced, leaves)):
-        raise TypeError("save writes files, so it cannot run under jit, scan or vmap.")
-    dims = len(stack_shape(value))
-    if max(np.prod(leaf.shape[: dims + 1], dtype=np.int64) for leaf in leaves) > options.INT32_MAX:
-        raise ValueError("Together these buffers pass 2**31 - 1 slots. Save them one by one.")
-
-
-def _write_group(data: Path, first_stream: int, value: Saved) -> Json:
-    written: dict[str, list[Json]] = collections.defaultdict(list)
-    for table, columns in export(value):
-        name = f"{table}-{first_stream}-{len(written[table])}"
-        written[table].append(parts.write(data, name, columns))
-    return {"first_stream": first_stream, "tables": written}
-
-
-def _fill(empty: Any, data: Path, saved: Json, wanted: range) -> Any:
-    """Loads the `wanted` streams into `empty`, which has just that many."""
-    groups = []
-    for group in saved["groups"]:
-        (part,) = group["tables"]["streams"]
-        if group["first_stream"] < wanted.stop and wanted.start < group["first_stream"] + _rows(
-            part
-        ):
-            groups.append((group, parts.read(data, part)))
-    skip = wanted.start - groups[0][0]["first_stream"]
-    streams = jax.tree.map(
-        lambda *columns: np.concatenate(columns)[skip : skip + len(wanted)], *(x for _, x in groups)
+def _fill(empty: Saved, data: Path, saved: Json) -> Saved:
+    if len(jax.tree.leaves(empty)[0].sharding.device_set) == 1:
+        return groups.read(empty, data, saved, range(count_streams(saved)))
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), empty
     )
-    if saved["kind"] == "normalizer":
-        return restoring.restore_normalizer(empty, streams)
-
-    store = restoring.restore_streams(empty, streams)
-    for group, sizes in groups:
-        for table, size_column in tables.SIZE_COLUMNS.items():
-            first_row = 0
-            for part in group["tables"].get(table, []):
-                stream, place = tables.locate(sizes[size_column], first_row, _rows(part))
-                env, first_row = (
-                    stream + group["first_stream"] - wanted.start,
-                    first_row + len(place),
-                )
-                env = np.where(env < len(wanted), env, -1)
-                if (env >= 0).any():
-                    store = restoring.restore_rows(store, table, env, place, parts.read(data, part))
-                    jax.block_until_ready(store)  # or parts could pile up in memory
-    return store
-
-
-def _rows(part: Json) -> int:
-    return next(iter(part["columns"].values()))["shape"][0]
+    own = pieces.local_pieces(empty, with_replicas=True)
+    return pieces.assemble(shapes, [groups.read(x, data, saved, streams) for streams, x in own])

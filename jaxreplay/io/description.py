@@ -1,11 +1,13 @@
 """What a checkpoint holds, apart from its data: the arguments that would allocate it."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay.buffer import init
 from jaxreplay.frame_stack import FrameStack
@@ -73,20 +75,26 @@ def check_alike(saved: Json, like: Json) -> None:
             )
 
 
-def allocate(description: Json, example: PyTree, num_envs: int | None = None) -> Any:
-    """An empty one; with `num_envs`, only that many of its environments."""
-    options = dict(description["options"])
-    if num_envs is not None and options["num_envs"] is not None:
-        room = options["capacity"] // options["num_envs"]
-        options |= {"capacity": room * num_envs, "num_envs": num_envs}
+def allocate(description: Json, example: PyTree, device: Any) -> Any:
+    """An empty one. A sharding cuts a stack by members, and replicates a lone normalizer."""
+    options, stack = dict(description["options"]), description["stack"]
     if options.pop("prioritized", False):
         options["priority"] = Prioritized()
     for name, kind in [("frame_stack", FrameStack), ("starts", Starts)]:
         if options.get(name):
             options[name] = kind(**options[name])
     makers: dict[str, Any] = {"buffer": init, "ring": init_ring, "normalizer": Normalizer.init}
-    one, stack = makers[description["kind"]](example, **options), description["stack"]
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), one) if stack else one
+    make = functools.partial(makers[description["kind"]], example, **options)
+    if not stack and description["kind"] != "normalizer":
+        return make(device=device)
+    if isinstance(device, jax.Device):
+        device = jax.sharding.SingleDeviceSharding(device)
+    elif isinstance(device, NamedSharding) and not stack:
+        device = NamedSharding(device.mesh, PartitionSpec())
+    return jax.jit(
+        lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), make()),
+        out_shardings=device,
+    )()
 
 
 def count_streams(description: Json) -> int:

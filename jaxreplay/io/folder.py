@@ -34,8 +34,8 @@ def commit(folder: Path, contents: Json) -> None:
     data = folder / contents["data"]
     manifest = {"version": FORMAT_VERSION, "crc32": _checksum(contents), "contents": contents}
     (data / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii")
-    flush(data)
-    _flush_one(folder)
+    for path in (data / _MANIFEST, data, folder):
+        _flush_one(path)
     os.replace(data / _MANIFEST, folder / _MANIFEST)
     _flush_one(folder)
 

@@ -59,5 +59,33 @@ def _orbax() -> tuple[Any, Any]:
     alone = orbax.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxreplay{me}"
     )
-    handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)
+
+    class FromAnyProcess(orbax.type_handlers.NumpyHandler):  # type: ignore[misc, name-defined]
+        """Orbax's own handler writes NumPy arrays on the first process only."""
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            for value, info in zip(values, infos, strict=True):
+                await _write_zarr(Path(info.parent_dir) / info.name, value)
+            return []
+
+    handler = orbax.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        multiprocessing_options=alone,
+        type_handler_registry=orbax.type_handlers.create_type_handler_registry(
+            (np.ndarray, FromAnyProcess()), (jax.Array, orbax.type_handlers.ArrayHandler())
+        ),
+    )
+    handler.finalize = lambda directory: None  # it would warn that there is no database to merge
     return orbax, orbax.Checkpointer(handler, multiprocessing_options=alone)
+
+
+async def _write_zarr(path: Path, column: np.ndarray) -> None:
+    metadata = {"chunks": column.shape, "compressor": {"id": "zstd", "level": 1}}
+    spec = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": str(path)},
+        "metadata": metadata,
+    }
+    tensorstore = require("tensorstore", "checkpoints")
+    array = await tensorstore.open(spec, create=True, dtype=column.dtype, shape=column.shape)
+    await array.write(column)

@@ -77,7 +77,11 @@ def restore_rows(store: Any, table: str, env: np.ndarray, place: np.ndarray, col
 
 
 def _shaped_like(empty: Any, filled: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.array(y.astype(x.dtype).reshape(x.shape)), empty, filled)
+    def shaped(old: jax.Array, new: Any) -> jax.Array:
+        new = jnp.array(new.astype(old.dtype).reshape(old.shape))
+        return jax.device_put(new, old.sharding) if old.committed else new
+
+    return jax.tree.map(shaped, empty, filled)
 
 
 @functools.partial(jax.jit, static_argnames="table", donate_argnums=0)

@@ -1,5 +1,6 @@
 """Choosing transitions at random."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -7,12 +8,13 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.checks import options
+from jaxreplay.dispatch import compiled
 from jaxreplay.records import Draw
 from jaxreplay.sampling.candidates import Candidates
 from jaxreplay.sampling.proportional import draw_proportional
 from jaxreplay.sampling.split import Split, check_split
 from jaxreplay.sampling.uniform import draw_uniform, draw_uniform_per_env
-from jaxreplay.storage.state import Buffer, Ring, Store, check_store
+from jaxreplay.storage.state import Buffer, Ring, Store, across, check_store
 
 
 def draw(
@@ -25,6 +27,7 @@ def draw(
     normalize: bool = True,
     per_env: bool = False,
     split: Split | None = None,
+    axis_name: Hashable | None = None,
 ) -> Draw:
     """Chooses transitions, with replacement, for a view such as `transitions` to read.
 
@@ -44,6 +47,8 @@ def draw(
             Weights make up for environments that hold more or less; an empty one gives invalid
             rows.
         split: Draw only from one side of a `validation_split`. With priorities, needs `uniform`.
+        axis_name: Inside `shard_map` or `vmap`: the axis along which the buffer's other shards
+            lie. `batch_size` is then that of all shards, and each draws its part of the last axis.
 
     Returns:
         A `Draw` whose fields have the shape `batch_size`.
@@ -55,8 +60,10 @@ def draw(
         [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]]
     """
     check_store(buffer)
-    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env, split)
-    return _draw(buffer, request)
+    request = check_request(
+        buffer, key, batch_size, beta, uniform, normalize, per_env, split, axis_name
+    )
+    return draw_requested(buffer, request)
 
 
 class Request(struct.PyTreeNode):
@@ -69,15 +76,7 @@ class Request(struct.PyTreeNode):
     uniform: bool = struct.field(pytree_node=False)
     normalize: bool = struct.field(pytree_node=False)
     per_env: bool = struct.field(pytree_node=False)
-
-    def draw_from(self, store: Store) -> Draw:
-        key, shape = self.key, self.shape
-        if not self.uniform and store._priorities is not None:
-            beta = self.beta.astype(jnp.float32)
-            return draw_proportional(store, key, shape, beta, self.normalize, self.per_env)
-        if self.per_env:
-            return draw_uniform_per_env(Candidates(store, self.split), key, shape, self.normalize)
-        return draw_uniform(Candidates(store, self.split), key, shape)
+    axis_name: Hashable | None = struct.field(pytree_node=False)
 
 
 def check_request(
@@ -89,6 +88,7 @@ def check_request(
     normalize: Any,
     per_env: Any = False,
     split: Any = None,
+    axis_name: Hashable | None = None,
 ) -> Request:
     request = Request(
         options.prng_key(key),
@@ -98,18 +98,26 @@ def check_request(
         options.switch("uniform", uniform),
         options.switch("normalize", normalize),
         options.switch("per_env", per_env),
+        axis_name,
     )
-    envs = store._streams.num_envs
-    if request.per_env and (request.shape or (1,))[-1] % envs:
-        raise ValueError(
-            f"per_env draws as many from each of the {envs} environments, so batch_size's last "
-            f"axis must be a multiple of {envs}, got {batch_size}."
-        )
+    if request.per_env:
+        envs = store._streams.num_envs * across(store, axis_name).count
+        if (request.shape or (1,))[-1] % envs:
+            raise ValueError(
+                f"per_env draws as many from each of the {envs} environments, so batch_size's last "
+                f"axis must be a multiple of {envs}, got {batch_size}."
+            )
     if split is not None and store._priorities is not None and not request.uniform:
         raise ValueError("A split is drawn uniformly: with priorities, pass uniform=True as well.")
     return request
 
 
-@jax.jit
-def _draw(store: Store, request: Request) -> Draw:
-    return request.draw_from(store)
+@compiled(lambda request: ({}, len(request.shape) - 1))
+def draw_requested(store: Store, request: Request) -> Draw:
+    shards, normalize = across(store, request.axis_name), request.normalize
+    key, shape = shards.own_key(request.key), shards.own_shape(request.shape)
+    if not request.uniform and store._priorities is not None:
+        beta = request.beta.astype(jnp.float32)
+        return draw_proportional(store, key, shape, beta, normalize, request.per_env, shards)
+    draw_from = draw_uniform_per_env if request.per_env else draw_uniform
+    return draw_from(Candidates(store, request.split), key, shape, normalize, shards)

@@ -1,20 +1,21 @@
 """Going through all that is held, once, in a random order."""
 
-import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.checks import options
+from jaxreplay.dispatch import compiled
 from jaxreplay.records import Draw
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import hashed_below
 from jaxreplay.sampling.candidates import Candidates
 from jaxreplay.sampling.split import Split, check_split
-from jaxreplay.sampling.uniform import evenly_weighted
-from jaxreplay.storage.state import Buffer, Ring, Store, check_store
+from jaxreplay.shards import WHOLE
+from jaxreplay.storage.state import Buffer, Ring, Store, across, check_store
 from jaxreplay.xla import materialize
 
 
@@ -26,6 +27,7 @@ def draw_epoch(
     *,
     bootstrap: jax.Array | None = None,
     split: Split | None = None,
+    axis_name: Hashable | None = None,
 ) -> Draw:
     """Chooses batch `i` of an epoch, in which every transition that may be drawn comes once.
 
@@ -40,6 +42,7 @@ def draw_epoch(
         bootstrap: A key that gives each member a resample with replacement, of the same size, to
             go through instead. It is the same in every epoch while nothing is added.
         split: Go through one side of a `validation_split` only.
+        axis_name: As in `draw`. Each shard goes through its own, and pads once it has none left.
 
     Returns:
         A `Draw` whose fields have the shape `batch_size`.
@@ -54,11 +57,17 @@ def draw_epoch(
     key, shape = options.prng_key(key), options.batch_shape(batch_size)
     if bootstrap is not None:
         options.prng_key(bootstrap, "bootstrap")
-    return _draw_epoch(buffer, key, options.counter("i", i), bootstrap, check_split(split), shape)
+    return _draw_epoch(
+        buffer, key, options.counter("i", i), bootstrap, check_split(split), shape, axis_name
+    )
 
 
 def num_batches(
-    buffer: Buffer | Ring, batch_size: options.BatchSize, *, split: Split | None = None
+    buffer: Buffer | Ring,
+    batch_size: options.BatchSize,
+    *,
+    split: Split | None = None,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """Returns how many batches an epoch has, by `batch_size`'s last axis, as an int32 scalar.
 
@@ -70,19 +79,22 @@ def num_batches(
         3
     """
     check_store(buffer)
-    return _num_batches(buffer, check_split(split), _last(options.batch_shape(batch_size)))
+    return _num_batches(buffer, check_split(split), options.batch_shape(batch_size), axis_name)
 
 
 def _last(shape: tuple[int, ...]) -> int:
     return shape[-1] if shape else 1
 
 
-@functools.partial(jax.jit, static_argnames="rows")
-def _num_batches(store: Store, split: Split | None, rows: int) -> jax.Array:
-    return -(-Candidates(store, split).total() // rows)
+@compiled(lambda **_: ({}, WHOLE), static=("shape", "axis_name"))
+def _num_batches(
+    store: Store, split: Split | None, shape: tuple[int, ...], axis_name: Hashable | None
+) -> jax.Array:
+    shards = across(store, axis_name)
+    return shards.max(-(-Candidates(store, split).total() // _last(shards.own_shape(shape))))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@compiled(lambda shape, **_: ({}, len(shape) - 1), static=("shape", "axis_name"))
 def _draw_epoch(
     store: Store,
     key: jax.Array,
@@ -90,7 +102,10 @@ def _draw_epoch(
     bootstrap: jax.Array | None,
     split: Split | None,
     shape: tuple[int, ...],
+    axis_name: Hashable | None,
 ) -> Draw:
+    shards = across(store, axis_name)
+    key, shape = shards.own_key(key), shards.own_shape(shape)
     candidates, members, rows = Candidates(store, split), math.prod(shape[:-1]), _last(shape)
     total, row, i = candidates.total(), jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
     valid = (i >= 0) & (i <= total // rows) & (row < total - i * rows)
@@ -98,7 +113,9 @@ def _draw_epoch(
     words = jax.random.bits(key, (members, shuffle.words_for(store.capacity)), jnp.uint32)
     number = jax.vmap(lambda each: shuffle.permute(position, jnp.maximum(total, 1), each))(words)
     if bootstrap is not None:
-        keys = jax.random.split(bootstrap, members)
+        keys = jax.random.split(shards.own_key(bootstrap), members)
         number = materialize(jax.vmap(hashed_below, (0, 0, None))(keys, number, total))
     valid = jnp.broadcast_to(valid, number.shape).reshape(shape)
-    return evenly_weighted(candidates, number.reshape(shape), valid)
+    weight = valid.astype(jnp.float32)
+    probability = weight / jnp.maximum(shards.sum(total), 1).astype(jnp.float32)
+    return Draw(candidates.index(number.reshape(shape), valid), valid, weight, probability)

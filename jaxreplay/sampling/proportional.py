@@ -11,6 +11,7 @@ from jaxreplay.records import Draw
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import expand, high_word, open_fraction
 from jaxreplay.sampling.candidates import share_rows
+from jaxreplay.shards import Across
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Store, drawable
 from jaxreplay.storage.tree import FAN_OUT, SumTree, running_sums
@@ -35,26 +36,27 @@ def draw_proportional(
     beta: jax.Array,
     normalize: bool,
     per_env: bool,
+    shards: Across,
 ) -> Draw:
     """Splits the mass, or each environment's, into one equal stratum for each row."""
     assert store._priorities is not None
     tree, roots = store._priorities.tree, store._streams.num_envs if per_env else 1
     leaf, mass, totals, root = _draw_leaves(tree, key, shape, roots)
-    valid, total = mass > 0, totals.sum()
+    valid, total = mass > 0, shards.sum(totals.sum())
     index = store._streams.index(leaf // tree.leaves_per_env, leaf % tree.leaves_per_env, valid)
     # (size * probability) ** -beta is (mean mass / mass) ** beta. Normalizing swaps the mean for
     # the batch's least mass, so that nothing overflows on the way.
     if normalize:
-        reference = jnp.where(valid, mass, jnp.inf).min()
+        reference = shards.min(jnp.where(valid, mass, jnp.inf).min())
     else:
-        reference = total / drawable(store).total().astype(jnp.float32)
+        reference = total / shards.sum(drawable(store).total()).astype(jnp.float32)
     weight, probability = jnp.where(valid, reference / mass, 1) ** beta, mass / total
-    if roots > 1:
-        # A heavy environment gets no more rows than a light one, so its rows count for more.
-        weight = jnp.where(valid, weight * (totals[root] / total * roots), 0)
-        probability = mass / totals[root] / roots
+    if (groups := roots * shards.count) > 1:
+        # A heavy environment or shard gets no more rows than a light one, so they count for more.
+        weight = jnp.where(valid, weight * (totals[root] / total * groups), 0)
+        probability = mass / totals[root] / groups
         if normalize:
-            weight /= jnp.maximum(weight.max(), _FLOAT32.tiny)
+            weight /= jnp.maximum(shards.max(weight.max()), _FLOAT32.tiny)
     weight = jnp.minimum(weight, _FLOAT32.max)
     return Draw(index, valid, jnp.where(valid, weight, 0), jnp.where(valid, probability, 0))
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.checks import options
-from jaxreplay.sampling.bits import expand, hashed, high_word, set_apart
+from jaxreplay.sampling.bits import hashed, high_word, set_apart
 from jaxreplay.storage.streams import Streams
 
 _SPAN_BITS = 16
@@ -89,7 +89,7 @@ class _Cut(NamedTuple):
     @classmethod
     def of(cls, split: Split, streams: Streams) -> "_Cut":
         # The random phase gives every item the same chance, also where blocks differ in width.
-        phase, salt = (expand(seed, streams.num_envs) for seed in split._seeds[:2])
+        phase, salt = (hashed(seed, streams.name_of(streams.envs)) for seed in split._seeds[:2])
         place = phase + streams.lap * streams.length + streams.tail.astype(jnp.uint32)
         return cls(split, salt, place - place % _SPAN, place % _SPAN)
 

@@ -3,37 +3,39 @@
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.records import Draw
+from jaxreplay.records import Draw, Index
 from jaxreplay.sampling.bits import random_below
 from jaxreplay.sampling.candidates import Candidates, share_rows
+from jaxreplay.shards import Across
 from jaxreplay.xla import materialize
 
 
-def draw_uniform(candidates: Candidates, key: jax.Array, shape: tuple[int, ...]) -> Draw:
+def draw_uniform(
+    candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
+) -> Draw:
     total = candidates.total()
-    number = materialize(random_below(key, shape, total))
-    return evenly_weighted(candidates, number, jnp.broadcast_to(total > 0, shape))
-
-
-def evenly_weighted(candidates: Candidates, number: jax.Array, valid: jax.Array) -> Draw:
-    """The draw of these candidates, each of which was as likely as any other."""
-    weight = valid.astype(jnp.float32)
-    probability = weight / jnp.maximum(candidates.total(), 1).astype(jnp.float32)
-    return Draw(candidates.index(number, valid), valid, weight, probability)
+    number, size = materialize(random_below(key, shape, total)), jnp.broadcast_to(total, shape)
+    return _weighted(candidates.index(number, size > 0), size, total[None], normalize, shards)
 
 
 def draw_uniform_per_env(
-    candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool
+    candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
 ) -> Draw:
-    """Draws as many from each environment, with weights that make up for their sizes."""
     sizes = candidates.sizes
     env = share_rows(shape, len(sizes))[0].reshape(shape)
-    valid, size = sizes[env] > 0, sizes[env].astype(jnp.float32)
-    rank = materialize(random_below(key, shape, sizes[env]))
-    reference = size.max() if normalize else sizes.astype(jnp.float32).mean()
-    return Draw(
-        index=candidates.index_in(env, rank, valid),
-        valid=valid,
-        weight=jnp.where(valid, size / reference, 0),
-        probability=jnp.where(valid, 1 / (size * len(sizes)), 0),
-    )
+    size = sizes[env]
+    rank = materialize(random_below(key, shape, size))
+    return _weighted(candidates.index_in(env, rank, size > 0), size, sizes, normalize, shards)
+
+
+def _weighted(
+    index: Index, size: jax.Array, sizes: jax.Array, normalize: bool, shards: Across
+) -> Draw:
+    """Groups of these `sizes` gave as many rows each, so a row counts by its own group's `size`."""
+    valid, size, groups = size > 0, size.astype(jnp.float32), len(sizes) * shards.count
+    weight = valid.astype(jnp.float32)
+    if groups > 1:
+        sizes = sizes.astype(jnp.float32)
+        reference = shards.max(sizes.max()) if normalize else shards.sum(sizes.sum()) / groups
+        weight = jnp.where(valid, size / reference, 0)
+    return Draw(index, valid, weight, jnp.where(valid, 1 / (size * groups), 0))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.shards import Across
+
 
 class Pooled(NamedTuple):
     """The mean is `mean + residual`, which together hold more digits than one float."""
@@ -22,12 +24,11 @@ class Pool(NamedTuple):
     axis_name: Hashable | None = None
 
     def sum(self, values: jax.Array) -> jax.Array:
-        total = values.sum(range(self.dims))
-        return total if self.axis_name is None else jax.lax.psum(total, self.axis_name)
+        return Across(self.axis_name).sum(values.sum(range(self.dims)))
 
     def max(self, values: jax.Array) -> jax.Array:
         largest = jax.lax.stop_gradient(values).max(range(self.dims), initial=-jnp.inf)
-        return largest if self.axis_name is None else jax.lax.pmax(largest, self.axis_name)
+        return Across(self.axis_name).max(largest)
 
     def spread(self, pooled: jax.Array) -> jax.Array:
         return jnp.expand_dims(pooled, range(self.dims))

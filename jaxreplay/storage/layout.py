@@ -4,7 +4,6 @@ import zlib
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxreplay.records import PyTree
 
@@ -12,8 +11,8 @@ from jaxreplay.records import PyTree
 _VERSION = 1
 
 
-def layout_mark(spec: PyTree, num_envs: int, length: int, *options: Any) -> dict[str, jax.Array]:
+def layout_key(spec: PyTree, num_envs: int, length: int, *options: Any) -> str:
     """Flax and Orbax compare a state's keys, but not its static fields. So these go in a key."""
     leaves = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(spec)]
     digest = zlib.crc32(repr((leaves, options)).encode())
-    return {f"v{_VERSION}_envs{num_envs}_room{length}_{digest:08x}": jnp.zeros(num_envs, bool)}
+    return f"v{_VERSION}_envs{num_envs}_room{length}_{digest:08x}"

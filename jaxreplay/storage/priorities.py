@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.prioritized import Prioritized
+from jaxreplay.shards import Across
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.streams import Slots
 from jaxreplay.storage.tree import SumTree
@@ -35,6 +36,7 @@ class Priorities(struct.PyTreeNode):
     gate: Gate | None
     largest: jax.Array  # [num_envs]; the largest priority seen is their maximum
     options: jax.Array  # [num_envs, 3]: alpha, epsilon and floor, the same in every row
+    across: Across = struct.field(pytree_node=False, default=Across())
 
     @classmethod
     def allocate(cls, options: Prioritized, num_envs: int, length: int, gated: bool) -> Self:
@@ -74,7 +76,8 @@ class Priorities(struct.PyTreeNode):
                 (leaving, jnp.zeros(leaving.slot.shape, jnp.float32)),
             )
         tree = self.tree.set(self._envs, new.slot, mass, new.where)
-        return self._seen(default, added).replace(tree=tree, gate=gate)
+        seen = self if priority is None else self._seen(default, added)
+        return seen.replace(tree=tree, gate=gate)
 
     def update(
         self, env: jax.Array, slot: jax.Array, priority: jax.Array, where: jax.Array
@@ -106,7 +109,7 @@ class Priorities(struct.PyTreeNode):
         return jnp.where(mass > 0, jnp.minimum(mass, MAX_MASS), 0)
 
     def _seen(self, priority: jax.Array, where: jax.Array) -> Self:
-        largest = jnp.where(where, jnp.abs(priority), 0).max(initial=0)
+        largest = self.across.max(jnp.where(where, jnp.abs(priority), 0).max(initial=0))
         return self.replace(largest=jnp.maximum(self.largest, largest))
 
     def _pass_gate(

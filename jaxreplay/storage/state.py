@@ -1,11 +1,16 @@
 """Buffers and rings: pytrees of their parts."""
 
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
+from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.shards import Across, Shards
+from jaxreplay.starts import Starts
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counts import Counts
 from jaxreplay.storage.observations import Observations
@@ -24,6 +29,7 @@ class Store(struct.PyTreeNode):
     _starts: StartQueue | None
     _layout: dict[str, jax.Array]
     _has_env_axis: bool = struct.field(pytree_node=False)
+    _shards: Shards | None = struct.field(pytree_node=False)
 
     @property
     def capacity(self) -> int:
@@ -58,6 +64,25 @@ class Ring(Store):
 AnyStore = TypeVar("AnyStore", Buffer, Ring)
 
 
+def shared_parts(
+    num_envs: int,
+    length: int,
+    layout: str,
+    priority: Prioritized | None,
+    starts: Starts | None = None,
+) -> dict[str, Any]:
+    """The fields of an empty `Store`, but for `_has_env_axis`."""
+    gated = starts is not None
+    return {
+        "_streams": Streams.empty(num_envs, length),
+        "_counts": Counts.zeros(num_envs),
+        "_priorities": priority and Priorities.allocate(priority, num_envs, length, gated),
+        "_starts": starts and StartQueue.allocate(starts, num_envs, length),
+        "_layout": {layout: jnp.zeros(num_envs, bool)},
+        "_shards": None,
+    }
+
+
 def check_store(value: Any, kind: type[Store] = Store) -> None:
     if not isinstance(value, kind):
         name = "ring" if kind is Ring else "buffer"
@@ -69,6 +94,15 @@ def check_store(value: Any, kind: type[Store] = Store) -> None:
         raise ValueError(
             f"buffer is a stack of buffers, of shape {stacked}. Call this function under jax.vmap."
         )
+
+
+def across(store: Store, axis_name: Hashable | None = None) -> Across:
+    """The axis along which there are more parts of this store, seen from inside one part."""
+    if (shards := store._shards) is None:
+        return Across(axis_name)
+    if axis_name not in (None, shards.axis_name):
+        raise ValueError(f"axis_name is {axis_name!r}, but the shards' is {shards.axis_name!r}.")
+    return Across(shards.axis_name if shards.are_entered else None)
 
 
 def drawable(store: Store) -> Streams:

@@ -44,6 +44,7 @@ class Streams(struct.PyTreeNode):
     lap: jax.Array
     size: jax.Array
     length: int = struct.field(pytree_node=False)
+    names: jax.Array | None = None  # on a shard: the environments' numbers among all shards'
 
     @classmethod
     def empty(cls, num_envs: int, length: int) -> Self:
@@ -58,6 +59,16 @@ class Streams(struct.PyTreeNode):
     @property
     def envs(self) -> jax.Array:
         return jnp.arange(self.num_envs, dtype=jnp.int32)
+
+    def name_of(self, env: jax.Array) -> jax.Array:
+        return env if self.names is None else env + self.names[0]
+
+    def is_elsewhere(self, index: Index) -> jax.Array:
+        """Whether the index names an item that only another shard could know."""
+        if self.names is None:
+            return jnp.zeros(index.shape, bool)
+        env = index._env - self.names[0]
+        return (index._slot >= 0) & (index._lap != 0) & ((env < 0) | (env >= self.num_envs))
 
     @property
     def head(self) -> jax.Array:
@@ -93,7 +104,7 @@ class Streams(struct.PyTreeNode):
     def index(self, env: jax.Array, slot: jax.Array, valid: jax.Array) -> Index:
         """Names the items now in these slots; where not `valid`, the index is dead for good."""
         lap = self.lap[env] + (slot < self.tail[env]).astype(jnp.uint32)
-        return Index(env, jnp.where(valid, slot, -1), lap)
+        return Index(self.name_of(env), jnp.where(valid, slot, -1), lap)
 
     def window(self, at: Position, before: int, length: int) -> Position:
         """The `before` items that precede `at` and the `length` from it on, along a new axis 0."""
@@ -111,9 +122,11 @@ class Streams(struct.PyTreeNode):
         tail, lap = materialize(self.tail[window.env]), materialize(self.lap[window.env])
         env = jnp.broadcast_to(window.env, valid.shape)
         lap = lap + (window.slot < tail).astype(jnp.uint32)
-        return Index(env, jnp.where(valid, window.slot, -1), lap)
+        return Index(self.name_of(env), jnp.where(valid, window.slot, -1), lap)
 
     def locate(self, index: Index) -> Position:
+        if self.names is not None:
+            index = index.replace(_env=index._env - self.names[0])
         now = self.index(index._env, index._slot, jnp.asarray(True))
         offset = wrap.backward(index._slot, self.tail[index._env], self.length)
         live = (

@@ -1,6 +1,5 @@
 """Choosing a later step of the same episode, as a goal."""
 
-import functools
 from typing import Any, Literal
 
 import jax
@@ -9,10 +8,11 @@ import jax.numpy as jnp
 from jaxreplay.checks import options
 from jaxreplay.checks.index import as_index
 from jaxreplay.compiling import vary_with
+from jaxreplay.dispatch import by_row, compiled
 from jaxreplay.records import Draw, Index
 from jaxreplay.sampling.bits import expand, open_fraction, random_below, set_apart
 from jaxreplay.storage import wrap
-from jaxreplay.storage.state import Buffer, check_store
+from jaxreplay.storage.state import Buffer, across, check_store
 from jaxreplay.storage.streams import Position
 
 _STRATEGIES = ("uniform", "final", "geometric")
@@ -59,15 +59,15 @@ def future(
     return choose_future(buffer, options.prng_key(key), as_index(index), gamma, strategy)
 
 
-@functools.partial(jax.jit, static_argnames="strategy")
+@compiled(by_row, static=("strategy",))
 def choose_future(
-    buffer: Buffer, key: jax.Array, index: Index, gamma: jax.Array | None, strategy: str
+    buffer: Buffer, key: jax.Array, chosen: Index, gamma: jax.Array | None, strategy: str
 ) -> Index:
-    streams, key = buffer._streams, set_apart(key, "future")
-    start = streams.locate(index)
+    streams, key = buffer._streams, across(buffer).own_key(set_apart(key, "future"))
+    start = streams.locate(chosen)
     ahead = last = _steps_to_the_end(buffer, start)
     if strategy != "final":
-        ahead = random_below(key, index.shape, last + 1)
+        ahead = random_below(key, chosen.shape, last + 1)
     if gamma is not None:
         ahead = jnp.where(gamma < 1, _geometric(key, last, gamma.astype(jnp.float32)), ahead)
     return streams.index(start.env, wrap.forward(start.slot, ahead, streams.length), start.live)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import arrays, options
 from jaxreplay.checks.index import as_index
+from jaxreplay.dispatch import batch_axis, compiled
 from jaxreplay.records import Batch, Draw, Index, PyTree, Transition
 from jaxreplay.sampling.shares import deal_rows
-from jaxreplay.storage.state import Buffer, check_store
+from jaxreplay.storage.state import Buffer, across, check_store
 from jaxreplay.views.chosen import weights
 from jaxreplay.views.future import choose_future
 from jaxreplay.views.sequences import read_sequences
@@ -95,7 +96,11 @@ def relabel(
     return _relabel(buffer, key, index, hindsight, share, goal, gamma, n_step)
 
 
-@functools.partial(jax.jit, static_argnames="n_step")
+def _layout(chosen: Draw | Index, **_: Any) -> tuple[dict[str, int], int]:
+    return dict.fromkeys(("chosen", "goal"), batch_axis(chosen)), batch_axis(chosen)
+
+
+@compiled(_layout, static=("n_step",))
 def _relabel(
     buffer: Buffer,
     key: jax.Array,
@@ -107,7 +112,7 @@ def _relabel(
     n_step: int,
 ) -> Batch:
     index, share = as_index(chosen), share.astype(jnp.float32)
-    rows_key, goal_key = jax.random.split(key)
+    rows_key, goal_key = jax.random.split(across(buffer).own_key(key))
     if goal is None:
         goal = choose_future(buffer, goal_key, index, None, "uniform")
     reached, window = (

@@ -1,6 +1,5 @@
 """Reading items, or transitions, as they were added."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import options
 from jaxreplay.checks.index import as_index
+from jaxreplay.dispatch import by_row, compiled
 from jaxreplay.records import Draw, Index, Items, Transition
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Buffer, Ring, Store, check_store
@@ -62,7 +62,7 @@ def check_count(store: Store, count: int) -> int:
     return count
 
 
-@jax.jit
+@compiled(by_row)
 def read_items(store: Buffer | Ring, chosen: Draw | Index) -> Items:
     index = as_index(chosen)
     at = store._streams.locate(index)
@@ -70,7 +70,7 @@ def read_items(store: Buffer | Ring, chosen: Draw | Index) -> Items:
     return Items(data, index, at.live, **weights(chosen, at.live))
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@compiled(lambda **_: ({}, 1), static=("count",))
 def read_oldest(store: Buffer | Ring, count: int, skip: jax.Array) -> Items:
     streams, skip = store._streams, skip.astype(jnp.int32)
     row, env = jnp.indices((count, streams.num_envs), jnp.int32)

@@ -1,13 +1,14 @@
 """The usual read in one call: a draw, and then its view."""
 
-import functools
+from collections.abc import Hashable
 from typing import Any, overload
 
 import jax
 
 from jaxreplay.checks import options
+from jaxreplay.dispatch import compiled
 from jaxreplay.records import Batch, Items
-from jaxreplay.sampling.draw import Request, check_request
+from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.sampling.split import Split
 from jaxreplay.storage.state import Buffer, Ring, check_store
 from jaxreplay.views.items import read_items
@@ -34,6 +35,7 @@ def sample(  # type: ignore[misc]  # the overloads leave the keywords to this si
     normalize: bool = True,
     per_env: bool = False,
     split: Split | None = None,
+    axis_name: Hashable | None = None,
 ) -> Batch | Items:
     """Returns a random batch: `draw`, then `transitions`, which describe the options.
 
@@ -48,15 +50,17 @@ def sample(  # type: ignore[misc]  # the overloads leave the keywords to this si
     """
     check_store(buffer)
     n_step, gamma = check_horizon(buffer, n_step, gamma)
-    request = check_request(buffer, key, batch_size, beta, uniform, normalize, per_env, split)
+    request = check_request(
+        buffer, key, batch_size, beta, uniform, normalize, per_env, split, axis_name
+    )
     return _sample(buffer, request, gamma, n_step)
 
 
-@functools.partial(jax.jit, static_argnames="n_step")
+@compiled(lambda request, **_: ({}, len(request.shape) - 1), static=("n_step",))
 def _sample(
     store: Buffer | Ring, request: Request, gamma: jax.Array | None, n_step: int
 ) -> Batch | Items:
-    chosen = request.draw_from(store)
+    chosen = draw_requested(store, request)
     if isinstance(store, Ring):
         return read_items(store, chosen)
     return read_transitions(store, chosen, gamma, n_step)

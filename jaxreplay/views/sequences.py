@@ -1,12 +1,13 @@
 """Reading windows of consecutive steps."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.checks import options
 from jaxreplay.checks.index import as_index
+from jaxreplay.dispatch import batch_axis, compiled
 from jaxreplay.records import Draw, Index, Sequence
 from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP
@@ -60,7 +61,14 @@ def sequences(
     return read_sequences(buffer, index, length, burn_in, cross_episodes)
 
 
-@functools.partial(jax.jit, static_argnames=("length", "burn_in", "cross_episodes"))
+def _layout(chosen: Draw | Index, **_: Any) -> tuple[dict[str, int], Sequence]:
+    axis = batch_axis(chosen)
+    dims: dict[str, Any] = dict.fromkeys(Sequence.__dataclass_fields__, axis + 1)
+    dims.update(start=axis, weight=axis, probability=axis)
+    return {"chosen": axis}, Sequence(**dims)
+
+
+@compiled(_layout, static=("length", "burn_in", "cross_episodes"))
 def read_sequences(
     buffer: Buffer, chosen: Draw | Index, length: int, burn_in: int, cross_episodes: bool
 ) -> Sequence:

@@ -1,6 +1,5 @@
 """Reading n-step transitions."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay.checks import options
 from jaxreplay.checks.index import as_index
+from jaxreplay.dispatch import by_row, compiled
 from jaxreplay.records import Batch, Draw, Index
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Buffer, Store, check_store
@@ -58,7 +58,7 @@ def check_horizon(buffer: Store, n_step: Any, gamma: Any) -> tuple[int, Any]:
     return min(n_step, buffer._streams.length), gamma
 
 
-@functools.partial(jax.jit, static_argnames="n_step")
+@compiled(by_row, static=("n_step",))
 def read_transitions(
     buffer: Buffer, chosen: Draw | Index, gamma: jax.Array | None, n_step: int
 ) -> Batch:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import free_address
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 pytestmark = pytest.mark.extras
@@ -72,3 +74,19 @@ def test_atari_resumes(tmp_path):
     second = printed("atari", tmp_path, "--steps", "280")
     assert f"Resuming at step 270, with {held} transitions" in second
     assert f"holds {held + 80} transitions" in second
+
+
+@pytest.mark.parametrize("devices", ["1", "2"])
+def test_sharded_dqn_learns(devices, tmp_path):
+    assert scores("sharded", tmp_path, "--cpu-devices", devices)[0] > 150
+
+
+def test_sharded_dqn_runs_in_two_processes(tmp_path):
+    flags = ["--steps", "200", "--coordinator-address", free_address(), "--num-processes", "2"]
+    command = [sys.executable, EXAMPLES / "sharded.py", *flags, "--process-id", "1"]
+    with subprocess.Popen(command, cwd=tmp_path) as second:
+        try:
+            assert "2 devices" in printed("sharded", tmp_path, *flags, "--process-id", "0")
+            assert second.wait(timeout=60) == 0
+        finally:
+            second.kill()
