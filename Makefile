@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-extras lint bench
+.PHONY: demo test test-extras lint bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
@@ -22,6 +22,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-loop: $(VENV)/has-loop-benchmarks
+	$(BIN)/python -m benchmarks python_loop
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -115,10 +115,8 @@ def _relabel(
     rows_key, goal_key = jax.random.split(across(buffer).own_key(key))
     if goal is None:
         goal = choose_future(buffer, goal_key, index, None, "uniform")
-    reached, window = (
-        read_transitions(buffer, goal, None, 1),
-        read_sequences(buffer, index, n_step, 0, False),
-    )
+    reached = read_transitions(buffer, goal, None, 1)
+    window = read_sequences(buffer, index, n_step, 0, False)
     stored = Transition(**{name: getattr(window, name) for name in Transition.__dataclass_fields__})
 
     aim = jax.vmap(functools.partial(_aim_at, hindsight))
