@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-extras lint bench bench-loop
+.PHONY: demo test test-slow test-extras lint bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras and not slow"
+
+# Hidden copies, shards, killed saves and huge buffers.
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
 
 # The adapters, the datasets and every example. gymnax holds JAX back to an older version.
 test-extras: $(VENV)/has-test $(VENV)/has-examples $(VENV)/has-brax $(VENV)/has-datasets

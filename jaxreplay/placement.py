@@ -45,7 +45,8 @@ def place(
     if device is None:
         return allocate(priority)
     if shards is None:
-        return jax.jit(allocate, out_shardings=jax.sharding.SingleDeviceSharding(device))(priority)
+        with jax.default_device(device):
+            return jax.device_put(allocate(jax.device_put(priority, device)), device)
 
     def one_shard(priority: Prioritized | None) -> AnyStore:
         store = allocate(priority)

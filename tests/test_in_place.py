@@ -12,6 +12,8 @@ import pytest
 import jaxreplay as jrp
 from tests.helpers import KEY, step
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = step(jnp.zeros(17), jnp.zeros(17), action=jnp.zeros(6), extras={"logp": 0.0})
 PLAIN = {"num_envs": 4}
 STACKED = {"num_envs": 4, "frame_stack": jrp.FrameStack(4)}

@@ -87,14 +87,16 @@ def allocate(description: Json, example: PyTree, device: Any) -> Any:
     make = functools.partial(makers[description["kind"]], example, **options)
     if not stack and description["kind"] != "normalizer":
         return make(device=device)
+
+    def stacked() -> Any:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), make())
+
     if isinstance(device, jax.Device):
-        device = jax.sharding.SingleDeviceSharding(device)
-    elif isinstance(device, NamedSharding) and not stack:
+        with jax.default_device(device):
+            return jax.device_put(jax.jit(stacked)(), device)
+    if isinstance(device, NamedSharding) and not stack:
         device = NamedSharding(device.mesh, PartitionSpec())
-    return jax.jit(
-        lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), make()),
-        out_shardings=device,
-    )()
+    return jax.jit(stacked, out_shardings=device)()
 
 
 def count_streams(description: Json) -> int:

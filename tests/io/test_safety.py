@@ -15,7 +15,7 @@ import pytest
 import jaxreplay as jrp
 from tests.helpers import counting_ring
 
-posix_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
 
 PRELUDE = """
 import itertools, resource, sys
@@ -39,7 +39,8 @@ def first_item(path):
     return data[0]
 
 
-@posix_only
+@pytest.mark.slow
+@linux_only
 def test_a_killed_save_loses_nothing(tmp_path):
     """A process that is stopped leaves the files of one that is killed there, and can go on."""
     code = """
@@ -72,7 +73,8 @@ for n in itertools.count():
     assert len([*saved.iterdir()]) == 2
 
 
-@posix_only
+@pytest.mark.slow
+@linux_only
 def test_a_full_disk_keeps_the_old_checkpoint(tmp_path):
     code = """
 noise = np.random.default_rng(0).integers(0, 2**30, 100_000)
@@ -91,7 +93,8 @@ for limit in (100_000, 1000, 0):
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@posix_only
+@pytest.mark.slow
+@linux_only
 def test_saving_takes_no_second_copy(tmp_path):
     code = """
 jrp.save(sys.argv[1], ring(0))

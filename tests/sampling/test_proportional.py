@@ -94,6 +94,7 @@ def huge():
 
 
 @pytest.mark.parametrize(("batches", "batch_size"), [(2**18, 1), (2**10, 256), (1, 2**18)])
+@pytest.mark.slow
 def test_tens_of_millions_of_slots(huge, batches, batch_size):
     drawn = many_batches(huge, batches, batch_size).ravel()
     t = np.arange(2**12)

@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jaxreplay as jrp
 from tests.helpers import free_address
@@ -51,6 +52,7 @@ jax.distributed.shutdown()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_buffer_and_its_checkpoint(tmp_path):
     (tmp_path / "notes.txt").write_text("not a checkpoint")
     command, pipes = (

@@ -13,6 +13,8 @@ import jaxreplay as jrp
 from tests.helpers import KEY, PLAIN, assert_frequencies, pick, step
 from tests.scripts import IN_THE_LOG, Setup, recorded
 
+pytestmark = pytest.mark.slow
+
 ENVS, WHOLE = jax.P("envs"), jax.P()
 SETUP = Setup(64, 8, min_episode_length=4, stack=2)
 STEPS, MASK, MODEL = recorded(SETUP, seed=0, steps=20)
