@@ -109,6 +109,7 @@ def _draw_mixed(
     usable = jnp.stack([each.valid.any() for each in draws]) & (shares > 0) & jnp.isfinite(shares)
     shares = jnp.where(usable, shares, 0)
     source = jnp.where(usable.any(), deal_rows(deal_key, request.shape, shares), -1)
+    fractions = shares / shares.sum()
 
     def own_rows(k: int, each: Draw) -> Draw:
         valid = each.valid & (source == k)
@@ -116,7 +117,7 @@ def _draw_mixed(
             index=each.index.replace(_slot=jnp.where(valid, each.index._slot, -1)),
             valid=valid,
             weight=jnp.where(valid, each.weight, 0),
-            probability=jnp.where(valid, each.probability * shares[k] / shares.sum(), 0),
+            probability=jnp.where(valid, each.probability * fractions[k], 0),
         )
 
     draws = [own_rows(k, each) for k, each in enumerate(draws)]

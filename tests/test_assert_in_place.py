@@ -9,6 +9,8 @@ from jaxreplay.testing import assert_in_place
 from tests.helpers import KEY, step
 from tests.scripts import stack
 
+pytestmark = pytest.mark.slow
+
 OBS = {"pixels": jnp.zeros((8, 8), jnp.uint8), "speed": jnp.zeros(6)}
 STEP = step(OBS, OBS, action=jnp.zeros(6))
 

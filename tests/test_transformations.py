@@ -11,6 +11,8 @@ import jaxreplay as jrp
 from tests.helpers import KEY, PLAIN, pick
 from tests.scripts import IN_THE_LOG, Setup, recorded, stack
 
+pytestmark = pytest.mark.slow
+
 SETUP = Setup(16, 2, min_episode_length=4, stack=3, n_step=3)
 DATA = [recorded(SETUP, seed, steps=20)[:2] for seed in range(2)]
 KEYS = jax.random.split(KEY)

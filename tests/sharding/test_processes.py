@@ -1,5 +1,6 @@
 """Two real processes of two devices each, joined on loopback."""
 
+import re
 import subprocess
 import sys
 
@@ -42,7 +43,8 @@ buffer = jrp.update_priorities(buffer, batch.index, batch.next_obs)
 try:
     jrp.save(folder, buffer)
 except OSError as error:
-    print(type(error).__name__)
+    sys.stdout.write(f"<{type(error).__name__}>")
+    sys.stdout.flush()  # in one piece, as the collectives' library prints here too
 for _ in range(2):
     jrp.save(folder + "/saved", buffer)
 loaded = jrp.load(folder + "/saved", like=buffer)
@@ -66,7 +68,7 @@ def test_two_processes_share_a_buffer_and_its_checkpoint(tmp_path):
         for worker in workers:
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0], outputs
-    assert [out.split()[-1] for out, _ in outputs] == ["FileExistsError", "OSError"]
+    assert [re.findall(r"<(\w+)>", out) for out, _ in outputs] == [["FileExistsError"], ["OSError"]]
 
     batch = jax.device_get(jrp.sample(jrp.load(tmp_path / "saved"), jax.random.key(0), 1024))
     held = np.r_[0:6, 10:16, 20:22, 30:32]
