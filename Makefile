@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-extras lint bench bench-loop
+.PHONY: demo test test-slow test-extras lint docs bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
@@ -23,6 +23,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual and the API reference, as a site in build/docs. A broken link fails the build.
+docs: $(VENV)/has-docs
+	$(BIN)/python -m mkdocs build --strict --config-file docs/site/mkdocs.yml
 
 bench: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs, and the package works from its wheel."""
+"""The manual is complete and its code runs, and the package works from its wheel."""
 
 import os
 import re
@@ -6,9 +6,12 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import ModuleType
 
 import jax
 import pytest
+
+import jaxreplay
 
 ROOT = Path(__file__).parents[2]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
@@ -67,3 +70,27 @@ def test_a_page_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+def exported_names(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if isinstance(value, ModuleType):
+            yield from exported_names(value)
+        else:
+            yield f"{module.__name__}.{name}"
+
+
+def test_the_reference_lists_each_exported_name_once_and_nothing_else():
+    listed = re.findall(r"^::: (\S+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(exported_names(jaxreplay))
+
+
+def test_the_readme_links_to_every_page_and_to_no_other():
+    linked = re.findall(r"\(docs/(\w+\.md)", (ROOT / "README.md").read_text("utf-8"))
+    assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_page_of_algorithms_names_every_example_and_no_other():
+    named = re.findall(r"`(\w+\.py)`", (ROOT / "docs/algorithms.md").read_text("utf-8"))
+    assert set(named) == {example.name for example in ROOT.glob("examples/*.py")}
