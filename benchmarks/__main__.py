@@ -1,43 +1,69 @@
-"""Runs the benchmarks and prints a Markdown table: `python -m benchmarks [name ...]`."""
+"""Runs the benchmarks and prints Markdown tables."""
 
 import argparse
+import dataclasses
+import gc
 import importlib
+import json
 import os
-import statistics
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import jax
+
+from benchmarks import timing
+from benchmarks.results import Tables
 
 # Each suite, and its peers. The last is not run by default, as it needs PyTorch.
 SUITES = {
     "uniform": ["flashbax"],
     "prioritized": ["flashbax"],
+    "frames": ["flashbax"],
     "sequences": ["flashbax"],
+    "extend": ["flashbax"],
     "gae": ["rlax"],
-    "python_loop": ["stable-baselines3", "cpprb"],
+    "minibatches": [],
+    "scaling": [],
+    "costs": ["flashbax"],
+    "agents": ["flashbax", "optax", "rlax"],
+    "python_loop": ["cpprb", "stable-baselines3", "torchrl"],
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(SUITES)}")
-    names = parser.parse_args().names or list(SUITES)[:-1]
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="turns for each")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results here")
+    args = parser.parse_intermixed_args()
+    names = args.names or list(SUITES)[:-1]
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
-
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {args.rounds}")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json names a file in {args.json.parent}, which is not a folder")
     peers = sorted({peer for name in names for peer in SUITES[name]})
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", *peers))
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {packages}\n")
-    print("| Work | Peer | jaxreplay, µs | Peer, µs | Speed-up (quartiles) |")
-    print("|---|---|--:|--:|--:|")
+    try:
+        versions = {name: version(name) for name in ("jax", *peers)}
+    except PackageNotFoundError as error:
+        extra = "loop-benchmarks" if error.name in SUITES["python_loop"] else "benchmarks"
+        parser.error(f'{error.name} is not installed: pip install ".[{extra}]"')
+
+    timing.ROUNDS = args.rounds
+    jax.config.update("jax_enable_compilation_cache", False)  # compile times are measured
+    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(f"{device}; {', '.join(f'{name} {number}' for name, number in versions.items())}")
+    report = {"device": device, "versions": versions, "rounds": args.rounds, "suites": {}}
+    tables = Tables()
     for name in names:
+        saved = report["suites"][name] = []
         for result in importlib.import_module(f"benchmarks.{name}").run():
-            low, median, high = statistics.quantiles(result.speedups)
-            print(
-                f"| {result.work} | {result.peer} | {result.ours * 1e6:,.1f} "
-                f"| {result.theirs * 1e6:,.1f} | {median:.2f} ({low:.2f} to {high:.2f}) |",
-                flush=True,
-            )
+            tables.print(result)
+            saved.append(dataclasses.asdict(result))
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+        gc.collect()
 
 
 if __name__ == "__main__":

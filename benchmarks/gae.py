@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import rlax
 
 import jaxreplay as jrp
-from benchmarks.timing import Result, race, time_calls
+from benchmarks.results import Result
+from benchmarks.timing import race, time_calls
+from benchmarks.workload import GAMMA, LAM
 
-GAMMA, LAM = 0.99, 0.95
+SHAPES = [(16, 8), (128, 16), (2048, 1), (32, 4096), (128, 1024), (1024, 4096)]
 
 
 @jax.jit
@@ -25,16 +27,30 @@ def theirs(reward: jax.Array, values: jax.Array, done: jax.Array) -> tuple[jax.A
     return advantage, advantage + values[:-1]
 
 
+@jax.jit
+def floor(*series: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One elementwise pass that reads every input and writes two outputs."""
+    reward, value, next_value, terminated, truncated = series
+    return jnp.where(terminated, 0.0, next_value) + reward, jnp.where(truncated, 0.0, value)
+
+
+def rollout(time: int, envs: int) -> tuple[jax.Array, ...]:
+    """Rewards, `time + 1` values, and the two flags."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    reward = jax.random.normal(keys[0], (time, envs))
+    values = jax.random.normal(keys[1], (time + 1, envs))
+    return reward, values, *jax.random.bernoulli(keys[2], 1 / 400, (2, time, envs))
+
+
 def run() -> Iterator[Result]:
-    for time, envs, calls in [(128, 1024, 200), (1024, 4096, 10)]:
-        keys = jax.random.split(jax.random.key(0), 3)
-        reward = jax.random.normal(keys[0], (time, envs))
-        values = jax.random.normal(keys[1], (time + 1, envs))
-        terminated, truncated = jax.random.bernoulli(keys[2], 1 / 400, (2, time, envs))
+    for time, envs in SHAPES:
+        reward, values, terminated, truncated = rollout(time, envs)
         series = reward, values[:-1], values[1:], terminated, truncated
+        calls = min(max(2**25 // reward.size, 10), 1000)
         peer = time_calls(theirs, reward, values, terminated | truncated, calls=calls)
         yield from race(
             f"`compute_gae`, {time} x {envs}",
             time_calls(ours, *series, calls=calls),
             {"rlax": {"vmapped, time-major": peer}},
+            [time_calls(floor, *series, calls=calls)],
         )

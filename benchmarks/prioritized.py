@@ -1,66 +1,49 @@
 """Add, sample with weights and update priorities, beside flashbax's prioritised buffer."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import flashbax
 import jax
-import jax.numpy as jnp
 
 import jaxreplay as jrp
-from benchmarks import flashbax_peer, workload
-from benchmarks.timing import Result, Timer, race, time_cycles
-from jaxreplay.xla import materialize
-
-N_STEP, ALPHA, BETA = 3, 0.6, 0.4
-# flashbax has two update routines, which it names after devices. Both run anywhere.
-ROUTINES = {"scan": "cpu", "bincount": "gpu"}
+from benchmarks import flashbax_peer, floors, our_cycles, workload
+from benchmarks.flashbax_peer import FORMS, ROUTINES
+from benchmarks.results import Result
+from benchmarks.timing import Cycle, Cycles, race
+from benchmarks.workload import ALPHA, N_STEP
 
 
-def td_error(reward: jax.Array, obs: jax.Array) -> jax.Array:
-    return jnp.abs(reward - obs[:, 0]) + 1e-6
+def ours(data: jrp.Transition) -> Cycles:
+    buffer = workload.full_buffer(data, priority=jrp.Prioritized(ALPHA))
+    return Cycles(our_cycles.prioritized, buffer, data)
 
 
-def ours(data: jrp.Transition) -> Timer:
-    def cycle(buffer: jrp.Buffer, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
-        buffer = jrp.add(buffer, step)
-        batch = jrp.sample(
-            buffer, key, workload.BATCH_SIZE, n_step=N_STEP, gamma=workload.GAMMA, beta=BETA
-        )
-        return jrp.update_priorities(buffer, batch.index, td_error(batch.reward, batch.obs)), batch
-
-    return time_cycles(cycle, workload.full_buffer(data, priority=jrp.Prioritized(ALPHA)), data)
-
-
-def theirs(data: jrp.Transition, routine: str, ordered: bool) -> Timer:
-    buffer = flashbax.make_prioritised_trajectory_buffer(
-        **flashbax_peer.options(N_STEP + 1), priority_exponent=ALPHA
-    )
-    state = flashbax_peer.full_state(buffer, data)
-    buffer = dataclasses.replace(
-        buffer, add=functools.partial(buffer.add, device=ROUTINES[routine])
-    )
-
+def their_cycle(buffer: Any, to_batch: Callable[[Any], Any], ordered: bool) -> Cycle:
     def cycle(state: Any, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
         state = flashbax_peer.add(buffer, state, step)
         sample = buffer.sample(state, key)
-        batch = flashbax_peer.n_step_batch(sample.experience, N_STEP)
-        weight = sample.probabilities**-BETA
-        weight, priority = weight / weight.max(), td_error(batch["reward"], batch["obs"])
-        if ordered:  # the update now depends on the tree's last read, so XLA need not copy it
-            weight, priority = materialize(jnp.stack([weight, priority]))
-        state = buffer.set_priorities(state, sample.indices, priority, device=ROUTINES[routine])
-        return state, (batch, weight)
+        batch, weight = to_batch(sample.experience), flashbax_peer.weights(sample)
+        priority = our_cycles.td_error(batch["reward"], batch["obs"])
+        if ordered:
+            weight, priority = flashbax_peer.in_order(weight, priority)
+        return buffer.set_priorities(state, sample.indices, priority), (batch, weight)
 
-    return time_cycles(cycle, state, data)
+    return cycle
+
+
+def theirs(data: jrp.Transition, routine: str, ordered: bool) -> Cycles:
+    make = functools.partial(flashbax_peer.prioritised_buffer, flashbax_peer.options(N_STEP + 1))
+    to_batch = functools.partial(flashbax_peer.n_step_batch, n_step=N_STEP)
+    state = flashbax_peer.full_state(make("bincount"), data)  # the faster for long adds
+    return Cycles(their_cycle(make(routine), to_batch, ordered), state, data)
 
 
 def run() -> Iterator[Result]:
     data = workload.steps()
     peers = {
         name: {routine: theirs(data, routine, ordered) for routine in ROUTINES}
-        for name, ordered in [("flashbax as usual", False), ("flashbax, tree copy avoided", True)]
+        for name, ordered in FORMS.items()
     }
-    yield from race("Prioritized, n = 3", ours(data), peers)
+    floor = floors.cycles(workload.item(data), floors.n_step_reads(N_STEP))
+    yield from race(f"Prioritized, n = {N_STEP}", ours(data), peers, floor)

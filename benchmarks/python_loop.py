@@ -14,7 +14,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import jaxreplay as jrp
 from benchmarks import workload
-from benchmarks.timing import Result, Timer, race
+from benchmarks.results import Result
+from benchmarks.timing import Timer, race
 
 
 def time_loop(cycle: Callable[[jrp.Transition], Any], steps: list[jrp.Transition]) -> Timer:

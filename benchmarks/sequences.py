@@ -8,23 +8,24 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jrp
-from benchmarks import flashbax_peer, workload
-from benchmarks.timing import Result, Timer, race, time_cycles
+from benchmarks import flashbax_peer, floors, workload
+from benchmarks.results import Result
+from benchmarks.timing import Cycles, race
 
 BATCH_SIZE, LENGTH = 32, 80
 
 
-def ours(data: jrp.Transition) -> Timer:
+def ours(data: jrp.Transition) -> Cycles:
     def cycle(buffer: jrp.Buffer, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
         buffer = jrp.add(buffer, step)
         chosen = jrp.draw(buffer, key, BATCH_SIZE)
         return buffer, jrp.sequences(buffer, chosen, LENGTH, cross_episodes=True)
 
     starts = jrp.Starts(LENGTH, cross_episodes=True)
-    return time_cycles(cycle, workload.full_buffer(data, starts=starts), data)
+    return Cycles(cycle, workload.full_buffer(data, starts=starts), data)
 
 
-def theirs(data: jrp.Transition, same_fields: bool) -> Timer:
+def theirs(data: jrp.Transition, same_fields: bool) -> Cycles:
     buffer = flashbax.make_trajectory_buffer(**flashbax_peer.options(LENGTH + 1, BATCH_SIZE))
 
     def cycle(state: Any, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
@@ -35,7 +36,7 @@ def theirs(data: jrp.Transition, same_fields: bool) -> Timer:
             window = jax.tree.map(lambda x: x[:-1], window) | {"next_obs": window["obs"][1:]}
         return state, window
 
-    return time_cycles(cycle, flashbax_peer.full_state(buffer, data), data)
+    return Cycles(cycle, flashbax_peer.full_state(buffer, data), data)
 
 
 def run() -> Iterator[Result]:
@@ -44,4 +45,7 @@ def run() -> Iterator[Result]:
         "flashbax, time-major with next_obs": {"trajectory buffer": theirs(data, True)},
         "flashbax, raw windows": {"trajectory buffer": theirs(data, False)},
     }
-    yield from race(f"Sequences, {BATCH_SIZE} x {LENGTH}", ours(data), peers)
+    reads = dict.fromkeys(["action", "reward", "done"], range(LENGTH))
+    reads["obs"] = [*range(LENGTH), *range(1, LENGTH + 1)]
+    floor = floors.cycles(workload.item(data), reads, BATCH_SIZE)
+    yield from race(f"Sequences, {BATCH_SIZE} x {LENGTH}", ours(data), peers, floor)

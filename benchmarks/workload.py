@@ -1,5 +1,8 @@
 """The stream of transitions that every replay benchmark adds."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -9,31 +12,55 @@ CAPACITY = 2**20
 NUM_ENVS = 16
 BATCH_SIZE = 256
 OBS_SIZE, ACTION_SIZE = 17, 6
-GAMMA = 0.99
+GAMMA, LAM = 0.99, 0.95
+N_STEP, ALPHA, BETA = 3, 0.6, 0.4
 STEPS = 1024  # cycles in one timed scan
-FILLS = CAPACITY // (NUM_ENVS * STEPS)  # times that `steps()` goes into a buffer
 
 
-def steps() -> jrp.Transition:
-    """`[STEPS, NUM_ENVS]` random transitions, in episodes of about 200 steps."""
+@functools.partial(jax.jit, static_argnames=("time", "num_envs", "frame"))
+def steps(
+    time: int = STEPS, num_envs: int = NUM_ENVS, frame: tuple[int, ...] | None = None
+) -> jrp.Transition:
+    """`[time, num_envs]` random transitions, in episodes of about 200 steps.
+
+    The last step ends every episode, so the stream can be added again and again. With `frame`,
+    observations are bytes of that shape and actions are integers.
+    """
     keys = jax.random.split(jax.random.key(0), 6)
-    shape = (STEPS, NUM_ENVS)
+    shape = (time, num_envs)
     terminated = jax.random.bernoulli(keys[0], 1 / 400, shape)
     truncated = jax.random.bernoulli(keys[1], 1 / 400, shape).at[-1].set(True)
-    obs, final_obs = jax.random.normal(keys[2], (2, *shape, OBS_SIZE))
+    if frame is None:
+        obs, final_obs = jax.random.normal(keys[2], (2, *shape, OBS_SIZE))
+        action = jax.random.normal(keys[3], (*shape, ACTION_SIZE))
+    else:
+        obs, final_obs = jax.random.bits(keys[2], (2, *shape, *frame), jnp.uint8)
+        action = jax.random.randint(keys[3], shape, 0, 18)
+    done = jnp.expand_dims(terminated | truncated, range(2, obs.ndim))
     return jrp.Transition(
         obs=obs,
-        action=jax.random.normal(keys[3], (*shape, ACTION_SIZE)),
+        action=action,
         reward=jax.random.normal(keys[4], shape),
         terminated=terminated,
         truncated=truncated,
-        next_obs=jnp.where((terminated | truncated)[..., None], final_obs, jnp.roll(obs, -1, 0)),
+        next_obs=jnp.where(done, final_obs, jnp.roll(obs, -1, 0)),
     )
 
 
-def full_buffer(data: jrp.Transition, **options: object) -> jrp.Buffer:
+def item(step: jrp.Transition) -> dict[str, jax.Array]:
+    """The least that a buffer can keep of a step: one observation and one flag."""
+    done = step.terminated | step.truncated
+    return {"obs": step.obs, "action": step.action, "reward": step.reward, "done": done}
+
+
+def fills(data: jrp.Transition, capacity: int = CAPACITY) -> range:
+    """The times that `data` must be added to fill a buffer."""
+    return range(-(-capacity // data.reward.size))
+
+
+def full_buffer(data: jrp.Transition, capacity: int = CAPACITY, **options: Any) -> jrp.Buffer:
     example = jax.tree.map(lambda x: x[0, 0], data)
-    buffer = jrp.init(example, CAPACITY, num_envs=NUM_ENVS, **options)
-    for _ in range(FILLS):
+    buffer = jrp.init(example, capacity, num_envs=data.reward.shape[1], **options)
+    for _ in fills(data, capacity):
         buffer = jrp.extend(buffer, data, donate=True)
     return buffer

@@ -1,0 +1,69 @@
+"""The prioritized cycle on stacks of Atari-sized frames, beside flashbax."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+import jaxreplay as jrp
+from benchmarks import flashbax_peer, floors, our_cycles, prioritized, workload
+from benchmarks.flashbax_peer import FORMS, ROUTINES
+from benchmarks.results import Result
+from benchmarks.timing import Cycles, Shared, race
+from benchmarks.workload import ALPHA, N_STEP
+from jaxreplay.xla import materialize
+
+CAPACITY, FRAME, STACK = 2**17, (84, 84), 4
+STEPS = 64  # cycles in one timed scan
+
+
+def steps() -> jrp.Transition:
+    return workload.steps(STEPS, frame=FRAME)
+
+
+def ours(data: jrp.Transition) -> Cycles:
+    options = {"priority": jrp.Prioritized(ALPHA), "frame_stack": jrp.FrameStack(STACK)}
+    return Cycles(our_cycles.prioritized, workload.full_buffer(data, CAPACITY, **options), data)
+
+
+def their_buffer(routine: str) -> Any:
+    options = flashbax_peer.options(STACK + N_STEP, capacity=CAPACITY)
+    return flashbax_peer.prioritised_buffer(options, routine)
+
+
+def their_state(data: jrp.Transition) -> Shared:
+    return Shared(flashbax_peer.full_state(their_buffer("bincount"), data, CAPACITY))
+
+
+def theirs(
+    data: jrp.Transition,
+    routine: str,
+    ordered: bool,
+    separate: bool = False,
+    state: Shared | None = None,
+) -> Cycles:
+    """With `separate`, the window is gathered once, and not fused into each stack's padding."""
+
+    def to_batch(window: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        window = jax.tree.map(materialize, window) if separate else window
+        return flashbax_peer.stacked_batch(window, N_STEP, STACK)
+
+    cycle = prioritized.their_cycle(their_buffer(routine), to_batch, ordered)
+    return Cycles(cycle, state or their_state(data), data)
+
+
+def run() -> Iterator[Result]:
+    data = steps()
+    state = their_state(data)
+    peers = {
+        name: {routine: theirs(data, routine, ordered, state=state) for routine in ROUTINES}
+        for name, ordered in FORMS.items()
+    }
+    # One who orders the tree's read by hand can do the same for the window's.
+    peers["flashbax, tree copy avoided"] |= {
+        f"{routine}, separate gather": theirs(data, routine, True, True, state)
+        for routine in ROUTINES
+    }
+    reads = floors.n_step_reads(N_STEP, STACK)
+    floor = floors.cycles(workload.item(data), reads, capacity=CAPACITY)
+    yield from race(f"Frames, stack {STACK}, prioritized, n = {N_STEP}", ours(data), peers, floor)
