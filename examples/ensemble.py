@@ -60,7 +60,7 @@ def collect(key: jax.Array) -> jrp.Buffer:
     return jax.lax.scan(step, (buffer, obs, state), keys[1:])[0][0]
 
 
-def everything(buffer: jrp.Buffer, side: jrp.Split) -> jrp.Batch:
+def everything(buffer: jrp.Buffer, side: Any) -> jrp.Batch:
     """One side of the split as a single batch, padded with invalid rows."""
     chosen = jrp.draw_epoch(buffer, jax.random.key(0), 0, buffer.capacity, split=side)
     return jrp.transitions(buffer, chosen)
@@ -79,7 +79,7 @@ def new_ensemble(key: jax.Array, data: jrp.Batch, updates: int) -> Ensemble:
 
 @jax.jit
 def train_epoch(
-    ensemble: Ensemble, buffer: jrp.Buffer, key: jax.Array, bootstrap: jax.Array, train: jrp.Split
+    ensemble: Ensemble, buffer: jrp.Buffer, key: jax.Array, bootstrap: jax.Array, train: Any
 ) -> Ensemble:
     def update(i: jax.Array, ensemble: Ensemble) -> Ensemble:
         shape = MEMBERS, BATCH_SIZE

@@ -17,7 +17,7 @@ from jaxreplay.ring import init_ring, pop, push
 from jaxreplay.sampling.draw import draw
 from jaxreplay.sampling.epochs import draw_epoch, num_batches
 from jaxreplay.sampling.minibatches import minibatches
-from jaxreplay.sampling.split import Split, validation_split
+from jaxreplay.sampling.split import validation_split
 from jaxreplay.starts import Starts
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.standardize import standardize
@@ -43,7 +43,6 @@ __all__ = [
     "Prioritized",
     "Ring",
     "Sequence",
-    "Split",
     "Starts",
     "Stats",
     "Transition",

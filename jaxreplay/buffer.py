@@ -9,7 +9,7 @@ from jaxreplay.checks import options
 from jaxreplay.checks.capacity import check_capacity, check_prioritized
 from jaxreplay.checks.transitions import describe_example
 from jaxreplay.frame_stack import FrameStack, stacked_leaves
-from jaxreplay.placement import check_device, place
+from jaxreplay.placement import check_device, place, platform_of
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.starts import Starts
@@ -18,6 +18,7 @@ from jaxreplay.storage.layout import layout_key
 from jaxreplay.storage.observations import Observations, slots_for, window_for
 from jaxreplay.storage.rows import MAX_STEP, Rows
 from jaxreplay.storage.state import Buffer, shared_parts
+from jaxreplay.storage.tree import fan_out_for
 
 
 def init(
@@ -69,13 +70,14 @@ def init(
     _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * own_envs)
     if starts is not None:
         _check_starts(starts, frame_stack, length, envs)
+    fan_out = fan_out_for(platform_of(device))
     if priority is not None:
-        priority = check_prioritized(priority, own_envs, length)
+        priority = check_prioritized(priority, own_envs, length, fan_out)
     layout = layout_key(spec, envs, length, window, frame_stack, starts)
 
     def allocate(priority: Prioritized | None) -> Buffer:
         return Buffer(
-            **shared_parts(own_envs, length, layout, priority, starts),
+            **shared_parts(own_envs, length, layout, priority, fan_out, starts),
             _rows=Rows.allocate(spec.reward, own_envs, length),
             _observations=Observations.allocate(spec.obs, own_envs, window, frame_stack),
             _action=Columns.allocate(spec.action, own_envs, length),

@@ -92,7 +92,7 @@ def _spread(shards: Shards, tree: PyTree, dim: int) -> PyTree:
 
     def send(leaf: Any) -> Any:
         if isinstance(tree, Draw | Index):
-            shards.check_divides("The index's last axis", leaf.shape[-1] if leaf.ndim else 1)
+            shards.check_divides("The index's last axis", options.last_axis(leaf.shape))
         sharding = shards.sharding(dim)
         on_host = isinstance(leaf, np.ndarray) and sharding.is_fully_addressable
         elsewhere = _is_committed(leaf) and leaf.sharding.device_set != sharding.device_set

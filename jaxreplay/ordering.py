@@ -5,6 +5,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.checks.options import is_traced
 from jaxreplay.records import PyTree
 from jaxreplay.shards import WHOLE, Shards
 from jaxreplay.storage.state import AnyStore, check_store
@@ -33,7 +34,7 @@ def finish_reads(buffer: AnyStore, reads: Reads) -> tuple[AnyStore, Reads]:
         >>> jrp.testing.assert_in_place(compiled, jrp.init(step, 1000), jax.random.key(0), step)
     """
     check_store(buffer)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((buffer, reads))):
+    if not any(map(is_traced, jax.tree.leaves((buffer, reads)))):
         return buffer, reads  # calls from Python run in order anyway
     if buffer._shards is not None and not buffer._shards.are_entered:
         return _finish_sharded_reads(buffer._shards, buffer, reads)

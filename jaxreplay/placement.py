@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxreplay.checks import options
 from jaxreplay.prioritized import Prioritized
@@ -33,6 +33,14 @@ def check_device(device: Any, num_envs: int | None, capacity: int) -> Shards | N
     shards = Shards(device.mesh, device.spec[0])
     shards.check_divides("num_envs", num_envs)
     return shards
+
+
+def platform_of(device: Any) -> str:
+    """The kind of device on which a store for this checked `device` will live."""
+    if isinstance(device, NamedSharding):
+        device = device.mesh.devices.flat[0] if isinstance(device.mesh, Mesh) else None
+    device = device or jax.default_device.value or jax.default_backend()
+    return device if isinstance(device, str) else device.platform
 
 
 def place(

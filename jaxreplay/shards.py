@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxreplay.checks.options import last_axis
 from jaxreplay.records import PyTree
 
 WHOLE = -1  # in place of a sharded axis: every shard has all of it
@@ -43,11 +44,7 @@ class Shards:
         return jax.shard_map(function, mesh=self.mesh, in_specs=ins, out_specs=outs)(*args)
 
     def check_divides(self, name: str, size: int) -> None:
-        if size % self.count:
-            raise ValueError(
-                f"{name} is {size}, which does not divide over the {self.count} shards of the mesh "
-                f"axis {self.axis_name!r}. Use a multiple of {self.count}."
-            )
+        _check_divides(name, size, self)
 
     @property
     def _names(self) -> tuple[Hashable, ...]:
@@ -83,9 +80,13 @@ class Across:
         """This shard's part of a batch."""
         if self.count == 1:
             return shape
-        if not shape or shape[-1] % self.count:
-            raise ValueError(
-                f"batch_size {shape} does not divide over the {self.count} shards of the axis "
-                f"{self.axis_name!r}. Make its last axis a multiple of {self.count}."
-            )
+        _check_divides("batch_size's last axis", last_axis(shape), self)
         return *shape[:-1], shape[-1] // self.count
+
+
+def _check_divides(name: str, size: int, over: Shards | Across) -> None:
+    if size % over.count:
+        raise ValueError(
+            f"{name} is {size}, which does not divide over the {over.count} shards of the axis "
+            f"{over.axis_name!r}. Use a multiple of {over.count}."
+        )

@@ -10,8 +10,9 @@ from jaxreplay.checks.steps import check_step, check_steps
 from jaxreplay.compiling import vary_with
 from jaxreplay.dispatch import compiled
 from jaxreplay.records import PyTree, Transition
+from jaxreplay.storage.block import longest_block, write_items, write_transitions
 from jaxreplay.storage.state import AnyStore, Buffer, Ring, Store, check_store, item_spec
-from jaxreplay.storage.step import write_item, write_step
+from jaxreplay.xla import select
 
 
 def add(
@@ -56,7 +57,7 @@ def extend(
     priority: Any = None,
     donate: bool = False,
 ) -> AnyStore:
-    """Returns the buffer with many steps added, exactly as by repeated `add`.
+    """Returns the buffer with many steps added: exactly as by repeated `add`, but in one write.
 
     Args:
         buffer: From `init`; or from `init_ring`, and then a step is like that ring's example.
@@ -99,15 +100,26 @@ def add_step(
     room: jax.Array | bool = True,
 ) -> Any:
     """Writes one checked step. Environments without `room` refuse it."""
+    step, mask, priority = jax.tree.map(lambda leaf: leaf[None], (step, mask, priority))
+    return _add_block(store, step, mask, priority, jnp.reshape(room, (1, -1)))
+
+
+def _add_block(
+    store: Buffer | Ring,
+    steps: PyTree,
+    mask: jax.Array | None,
+    priority: jax.Array | None,
+    room: jax.Array | bool = True,
+) -> Any:
     if store.num_envs is None:
-        step, mask, priority = jax.tree.map(lambda leaf: leaf[None], (step, mask, priority))
-    spec, rows = item_spec(store), store._streams.size.shape
+        steps, mask, priority = jax.tree.map(lambda leaf: leaf[:, None], (steps, mask, priority))
+    spec, rows = item_spec(store), jax.tree.leaves(steps)[0].shape[:2]
     mask = jnp.ones(rows, bool) if mask is None else mask
-    fits = arrays.rows_that_fit(step, spec, rows) & room
-    checked = arrays.cast(step, spec), mask, fits, jax.lax.stop_gradient(priority)
+    fits = arrays.rows_that_fit(steps, spec, rows) & room
+    checked = arrays.cast(steps, spec), mask, fits, jax.lax.stop_gradient(priority)
     if isinstance(store, Ring):
-        return write_item(store, *checked)
-    return write_step(store, *checked)
+        return write_items(store, *checked)
+    return write_transitions(store, *checked)
 
 
 @compiled(lambda **_: ({"step": 0, "mask": 0, "priority": 0}, 0))
@@ -117,8 +129,25 @@ def _add(store: AnyStore, step: PyTree, mask: Any, priority: Any) -> AnyStore:
 
 @compiled(lambda **_: ({"steps": 1, "mask": 1, "priority": 1}, 0))
 def _extend(store: AnyStore, steps: PyTree, mask: Any, priority: Any) -> AnyStore:
-    inputs = steps, mask, priority
-    return jax.lax.scan(lambda s, x: (add_step(s, *x), None), vary_with(store, inputs), inputs)[0]
+    time = len(jax.tree.leaves(steps)[0])
+    blocks = -(-time // longest_block(store))
+    if blocks <= 1:
+        return _add_block(store, steps, mask, priority) if blocks else store
+    length = -(-time // blocks)
+    if mask is None:
+        mask = jnp.ones((time, *store._streams.size.shape[: store._has_env_axis]), bool)
+
+    def add_next(block: jax.Array, store: AnyStore) -> AnyStore:
+        # The last block overlaps the one before, and leaves out the steps that they share.
+        start = jnp.minimum(block * length, time - length)
+        own_steps, own_mask, own_priority = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, length), (steps, mask, priority)
+        )
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= block * length
+        return _add_block(store, own_steps, select(is_new, own_mask, False), own_priority)
+
+    first = vary_with(store, (steps, mask, priority))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(blocks), add_next, first)
 
 
 @compiled(lambda: ({}, 0))

@@ -11,6 +11,7 @@ from jaxreplay.records import PyTree
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _SHORT_ROW, _LONG_RUN = 256, 8  # in bytes, and in rows
+_FEW = 32  # up to here, comparing with every value beats a binary search
 _NOWHERE = np.array([-1, -1], np.int32)
 
 
@@ -24,6 +25,12 @@ def materialize(array: jax.Array) -> jax.Array:
 def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
     """`jnp.where` by leading axes. Unlike multiplying by 0, it lets no unchosen NaN through."""
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
+
+
+def count_at_most(ascending: jax.Array, limit: jax.Array) -> jax.Array:
+    """How many values are at most each `limit`."""
+    method = "compare_all" if len(ascending) <= _FEW else "scan_unrolled"
+    return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:

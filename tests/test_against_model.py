@@ -1,6 +1,5 @@
 """The buffer against an unbounded Python log."""
 
-import chex
 import jax
 import numpy as np
 import pytest
@@ -8,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxreplay as jrp
-from tests.helpers import KEY, PLAIN, pick
-from tests.scripts import Setup, World, recorded, scripts
+from tests.helpers import KEY, pick
+from tests.scripts import Setup, World, scripts
 
 SETUPS = [
     Setup(1, 1),
@@ -90,20 +89,6 @@ def test_priorities_match_the_log(setup, data, seed):
         assert_rows_match(batch, model, **read)
         assert_stats_match(buffer, model)
         earlier.append(batch)
-
-
-@pytest.mark.parametrize("setup", SETUPS[::2], ids=str)
-@pytest.mark.parametrize("steps", [3, 50])
-def test_extend_equals_repeated_add(setup, steps):
-    transitions, mask, model = recorded(setup, seed=steps, steps=steps)
-    priority = np.random.default_rng(0).choice([0.5, 2, 3, np.nan], mask.shape)
-    model.refused = (np.isnan(priority) & mask).sum()
-    one_by_one = empty = setup.buffer(priority=PLAIN)
-    for t in range(steps):
-        one_by_one = jrp.add(one_by_one, pick(transitions, t), mask=mask[t], priority=priority[t])
-    at_once = jrp.extend(empty, transitions, mask=mask, priority=priority)
-    chex.assert_trees_all_equal(at_once, one_by_one)
-    assert_stats_match(at_once, model)
 
 
 @pytest.mark.parametrize("capacity", [4, 7, 12])

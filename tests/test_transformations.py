@@ -103,12 +103,3 @@ def test_legacy_and_typed_keys_agree():
     typed = jrp.sample(buffer, jax.random.key(3), 8)
     chex.assert_trees_all_equal(jrp.sample(buffer, jax.random.PRNGKey(3), 8), typed)
     assert jrp.sample(buffer, jax.random.key(3, impl="rbg"), 8).valid.all()
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(platform):
-    def flat(*args):
-        return jax.tree.leaves(use_everything(jax.tree.unflatten(structure, args), KEY, 0.5))
-
-    leaves, structure = jax.tree.flatten(DATA[0])
-    assert jax.export.export(jax.jit(flat), platforms=[platform])(*leaves).platforms == (platform,)

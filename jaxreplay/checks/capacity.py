@@ -13,12 +13,12 @@ def check_capacity(capacity: Any, num_envs: Any) -> tuple[int, int]:
     return envs, -(-options.whole_number("capacity", capacity) // envs)
 
 
-def check_prioritized(priority: Any, num_envs: int, length: int) -> Prioritized:
+def check_prioritized(priority: Any, num_envs: int, length: int, fan_out: int) -> Prioritized:
     if not isinstance(priority, Prioritized):
         raise TypeError(
             f"priority must be a Prioritized, such as Prioritized(alpha=0.6), got {priority!r}."
         )
-    if (leaves := leaves_for(length)[0] * num_envs) > options.INT32_MAX:
+    if (leaves := leaves_for(length, fan_out)[0] * num_envs) > options.INT32_MAX:
         raise ValueError(
             f"capacity {length * num_envs:,} needs a priority tree of {leaves:,} leaves, and an "
             f"int32 index can address 2**31 - 1. Lower capacity."

@@ -54,6 +54,11 @@ def batch_shape(batch_size: Any) -> tuple[int, ...]:
     return shape
 
 
+def last_axis(shape: tuple[int, ...]) -> int:
+    """The rows of one member's batch. A scalar batch has one."""
+    return shape[-1] if shape else 1
+
+
 def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a Python True or False, got {value!r}.")

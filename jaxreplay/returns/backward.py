@@ -21,7 +21,7 @@ class Later(NamedTuple):
 
 
 # Takes a `Later`, then one step of each series and the coefficients by keyword. Returns what it
-# hands to the step before, and its results.
+# hands to the step before, which must be affine in `Later.value`, and its results.
 Rule = Callable[..., tuple[jax.Array, PyTree]]
 
 
@@ -56,19 +56,65 @@ def _backward(
     dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
     coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
 
-    def step(later: Later, xs: Any) -> tuple[Later, PyTree]:
+    def prepared(xs: PyTree) -> _Steps:
         now, (terminated, truncated, valid) = xs
-        terminated = inputs.spread(terminated, later.value)
-        valid = inputs.spread(valid, later.value, default=True)
-        goes_on = valid & ~terminated & ~inputs.spread(truncated, later.value)
+        terminated = inputs.spread(terminated, now["reward"])
+        valid = inputs.spread(valid, terminated, default=True)
         now = {
             name: jnp.where(valid & ~terminated if name == "next_value" else valid, value, 0)
             for name, value in now.items()
         }
-        later = Later(goes_on & later.linked, jnp.where(goes_on, later.value, 0))
-        handed, results = rule(later, **now, **coefficients)
-        return vary_with(Later(valid, handed), later), results
+        goes_on = valid & ~terminated & ~inputs.spread(truncated, valid)
+        return _Steps(functools.partial(rule, **now, **coefficients), valid, goes_on)
 
-    nothing = Later(jnp.zeros(shape, bool), jnp.zeros(shape, dtype))
-    xs = series, flags
-    return jax.lax.scan(step, vary_with(nothing, (xs, coefficients)), xs, reverse=True)[1]
+    def step_by_step(xs: PyTree) -> PyTree:
+        def step(later: Later, x: PyTree) -> tuple[Later, PyTree]:
+            steps = prepared(x)
+            handed, results = steps.apply(later)
+            return vary_with(Later(steps.valid, handed), later), results
+
+        nothing = Later(jnp.zeros(shape, bool), jnp.zeros(shape, dtype))
+        return jax.lax.scan(step, vary_with(nothing, (xs, coefficients)), xs, reverse=True)[1]
+
+    def in_log_depth(xs: PyTree) -> PyTree:
+        nothing = vary_with(jnp.zeros_like(xs[0]["reward"]), (xs, coefficients))
+        return _in_log_depth(prepared(xs), nothing)
+
+    # An accelerator would launch kernels for every step of a loop.
+    return jax.lax.platform_dependent((series, flags), cpu=step_by_step, default=in_log_depth)
+
+
+class _Steps(NamedTuple):
+    """One step or all of them, ready to take what the later ones hand over."""
+
+    rule: Callable[[Later], tuple[jax.Array, PyTree]]
+    valid: jax.Array
+    goes_on: jax.Array
+
+    def apply(self, later: Later) -> tuple[jax.Array, PyTree]:
+        value = jnp.where(self.goes_on, later.value, 0)
+        return self.rule(Later(self.goes_on & later.linked, value))
+
+
+class _Span(NamedTuple):
+    """Steps that hand on `offset + slope * x` for the x that they get, if they are `linked`."""
+
+    offset: jax.Array
+    slope: jax.Array
+    linked: jax.Array
+
+
+def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
+    def next_step(values: jax.Array) -> jax.Array:
+        return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+
+    def join(later: _Span, earlier: _Span) -> _Span:
+        # Selected, as a slope of 0 would let a NaN into the episode before.
+        offset, slope = (jnp.where(earlier.linked, x, 0) for x in (later.offset, later.slope))
+        linked = earlier.linked & later.linked
+        return _Span(earlier.offset + earlier.slope * offset, earlier.slope * slope, linked)
+
+    linked = next_step(steps.valid)
+    offset, slope = jax.jvp(lambda x: steps.apply(Later(linked, x))[0], (zeros,), (zeros + 1,))
+    spans = jax.lax.associative_scan(join, _Span(offset, slope, steps.goes_on), reverse=True)
+    return steps.apply(Later(linked, next_step(spans.offset)))[1]

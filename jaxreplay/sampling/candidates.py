@@ -7,13 +7,11 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.checks.options import last_axis
 from jaxreplay.records import Index
 from jaxreplay.sampling.split import Split, count_members, offset_of_member
 from jaxreplay.storage.state import Store, drawable
-from jaxreplay.xla import materialize
-
-# Up to here, comparing with every environment beats a binary search.
-_FEW_ENVS = 32
+from jaxreplay.xla import count_at_most, materialize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +34,7 @@ class Candidates:
     def index(self, number: jax.Array, valid: jax.Array) -> Index:
         sizes = self.sizes
         ends = jnp.cumsum(sizes, dtype=jnp.int32)
-        method = "compare_all" if len(sizes) <= _FEW_ENVS else "scan"
-        env = jnp.searchsorted(ends[:-1], number, side="right", method=method).astype(jnp.int32)
+        env = count_at_most(ends[:-1], number)
         return self.index_in(env, number - (ends - sizes)[env], valid)
 
     def index_in(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
@@ -51,7 +48,7 @@ class Candidates:
 
 def share_rows(shape: tuple[int, ...], groups: int) -> tuple[jax.Array, jax.Array]:
     """Cuts the last axis into equal blocks. Returns each row's group, and its number in it."""
-    row, block = jnp.arange(math.prod(shape), dtype=jnp.int32), shape[-1] // groups if shape else 1
+    row, block = jnp.arange(math.prod(shape), dtype=jnp.int32), last_axis(shape) // groups
     if groups == 1:
         return jnp.zeros_like(row), row
     return row // block % groups, row // (block * groups) * block + row % block

@@ -102,7 +102,7 @@ def check_request(
     )
     if request.per_env:
         envs = store._streams.num_envs * across(store, axis_name).count
-        if (request.shape or (1,))[-1] % envs:
+        if options.last_axis(request.shape) % envs:
             raise ValueError(
                 f"per_env draws as many from each of the {envs} environments, so batch_size's last "
                 f"axis must be a multiple of {envs}, got {batch_size}."

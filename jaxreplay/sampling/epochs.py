@@ -82,16 +82,14 @@ def num_batches(
     return _num_batches(buffer, check_split(split), options.batch_shape(batch_size), axis_name)
 
 
-def _last(shape: tuple[int, ...]) -> int:
-    return shape[-1] if shape else 1
-
-
 @compiled(lambda **_: ({}, WHOLE), static=("shape", "axis_name"))
 def _num_batches(
     store: Store, split: Split | None, shape: tuple[int, ...], axis_name: Hashable | None
 ) -> jax.Array:
     shards = across(store, axis_name)
-    return shards.max(-(-Candidates(store, split).total() // _last(shards.own_shape(shape))))
+    return shards.max(
+        -(-Candidates(store, split).total() // options.last_axis(shards.own_shape(shape)))
+    )
 
 
 @compiled(lambda shape, **_: ({}, len(shape) - 1), static=("shape", "axis_name"))
@@ -106,7 +104,11 @@ def _draw_epoch(
 ) -> Draw:
     shards = across(store, axis_name)
     key, shape = shards.own_key(key), shards.own_shape(shape)
-    candidates, members, rows = Candidates(store, split), math.prod(shape[:-1]), _last(shape)
+    candidates, members, rows = (
+        Candidates(store, split),
+        math.prod(shape[:-1]),
+        options.last_axis(shape),
+    )
     total, row, i = candidates.total(), jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
     valid = (i >= 0) & (i <= total // rows) & (row < total - i * rows)
     position = jnp.where(valid, i * rows + row, 0)

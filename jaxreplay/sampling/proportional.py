@@ -14,7 +14,7 @@ from jaxreplay.sampling.candidates import share_rows
 from jaxreplay.shards import Across
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Store, drawable
-from jaxreplay.storage.tree import FAN_OUT, SumTree, running_sums
+from jaxreplay.storage.tree import SumTree, running_sums
 from jaxreplay.xla import materialize, take
 
 _FLOAT32 = jnp.finfo(jnp.float32)
@@ -103,19 +103,19 @@ def _descend(at: _Descent, masses: jax.Array, fraction: jax.Array) -> _Descent:
     Given the child, the draw is uniform over the stratum's overlap with it. So every level can use
     fresh random bits, and no float32 has to tell millions of slots apart.
     """
-    ends = running_sums(masses)
+    ends, fan_out = running_sums(masses), masses.shape[1]
     starts = [jnp.zeros_like(at.low), *ends[:-1]]
     low, high = at.low * ends[-1], at.high * ends[-1]
     reach = fraction * (high - low)
     # The last child that has mass and starts within reach: rounding cannot pick an empty one.
     child = jnp.zeros_like(at.node)
-    for k in range(1, FAN_OUT):
+    for k in range(1, fan_out):
         child = jnp.where((ends[k] > starts[k]) & (starts[k] - low <= reach), k, child)
     # Left to itself, XLA would repeat the search for each use, in every level below.
-    node = materialize(at.node * FAN_OUT + child)
+    node = materialize(at.node * fan_out + child)
 
     def of_child(values: Sequence[jax.Array]) -> jax.Array:
-        return jax.lax.select_n(node & (FAN_OUT - 1), *values)
+        return jax.lax.select_n(node & (fan_out - 1), *values)
 
     start = of_child(starts)
     width = jnp.maximum(of_child(ends) - start, _FLOAT32.tiny)

@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.checks.options import last_axis
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import open_fraction
 
@@ -15,7 +16,7 @@ def deal_rows(key: jax.Array, shape: tuple[int, ...], shares: jax.Array) -> jax.
     Each gets its number of rows, rounded up or down at random so that it is right on average.
     A share of 0 gets none, unless all are 0.
     """
-    members, rows = math.prod(shape[:-1]), shape[-1] if shape else 1
+    members, rows = math.prod(shape[:-1]), last_axis(shape)
     ends = jnp.cumsum(shares)
     # Compared, as a division might leave the last share that has rows just short of the end.
     ends = jnp.where(ends < ends[-1], ends * rows / ends[-1], rows)[:-1]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.records import PyTree
+from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import put, take, take_lazily
 
 
@@ -33,17 +34,17 @@ class Columns(struct.PyTreeNode):
         """`slot` may have more trailing axes than `env`."""
         return jnp.expand_dims(env, range(env.ndim, slot.ndim)) * (self.length + 1) + slot
 
-    def write_address(self, slot: jax.Array, where: jax.Array) -> jax.Array:
-        """Addresses for `[num_envs, ...]` slots; unless `where`, one that a write drops."""
-        return jnp.where(where, self.address(jnp.arange(len(slot), dtype=jnp.int32), slot), -1)
+    def write_address(self, at: Slots) -> jax.Array:
+        """Slots that are not picked get an address that a write drops."""
+        env = jax.lax.broadcasted_iota(jnp.int32, at.slot.shape, 1)
+        return jnp.where(at.where, self.address(env, at.slot), -1)
 
     def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> PyTree:
         address, gather = self.address(env, slot), take_lazily if lazily else take
         return jax.tree.map(lambda x: gather(x, address), self.items)
 
-    def write(self, slot: jax.Array, items: PyTree, where: jax.Array) -> Self:
-        """Writes the items that `where` picks. Both it and `slot` are `[num_envs, ...]`."""
-        return self.write_at(self.write_address(slot, where), items)
+    def write(self, at: Slots, items: PyTree) -> Self:
+        return self.write_at(self.write_address(at), items)
 
     def write_at(self, address: jax.Array, items: PyTree) -> Self:
         """Writes at distinct addresses, dropping negative ones. A None keeps what is there."""

@@ -9,11 +9,11 @@ from jaxreplay.records import PyTree
 _ULPS = 4
 
 
-def same_observation(left: PyTree, right: PyTree, num_envs: int) -> jax.Array:
-    """Compares trees with leaves `[num_envs, ...]`, giving one flag per environment."""
-    same = jnp.ones(num_envs, bool)
+def same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.Array:
+    """Compares trees with leaves `[*rows, ...]`, giving one flag per row."""
+    same = jnp.ones(rows, bool)
     for leaf in jax.tree.leaves(jax.tree.map(_same_values, left, right)):
-        same &= leaf.all(range(1, leaf.ndim))
+        same &= leaf.all(range(len(rows), leaf.ndim))
     return same
 
 

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxreplay.checks.options import INT32_MAX
 from jaxreplay.frame_stack import FrameStack, arrange, stacked_leaves
 from jaxreplay.records import PyTree
-from jaxreplay.storage import wrap
+from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.matching import same_observation
-from jaxreplay.xla import select
+from jaxreplay.storage.streams import Slots
+from jaxreplay.xla import count_at_most
 
 
 def window_for(length: int, min_episode_length: int) -> int:
@@ -58,28 +60,31 @@ class Observations(struct.PyTreeNode):
     def slots(self) -> int:
         return self.frames.length
 
-    def ends_with(self, obs: PyTree) -> jax.Array:
-        return same_observation(self.newest, obs, len(self.newest_slot))
+    def count_expired(self, slot: jax.Array, held: jax.Array, appended: jax.Array) -> jax.Array:
+        """How many of these slots, oldest first, leave the window as more are `appended`.
 
-    def expires(self, slot: jax.Array, appended: jax.Array) -> jax.Array:
-        """Whether `slot`, `[..., num_envs]`, leaves the window if `appended` more are written."""
+        All arrays have the environments on their second axis.
+        """
         newer = wrap.backward(self.newest_slot[None], slot, self.slots)
-        return newer >= self.window - appended[None]
+        lasts = jnp.where(held, self.window - newer, INT32_MAX)
+        return jax.vmap(count_at_most, 1, 1)(lasts, appended)
 
     def append(
-        self, obs: PyTree, next_obs: PyTree, begins: jax.Array, where: jax.Array
-    ) -> tuple[Self, jax.Array]:
-        """Stores `next_obs`, after `obs` where an episode `begins`. Also returns `obs`'s slot."""
-        obs_slot = wrap.forward(self.newest_slot, begins.astype(jnp.int32), self.slots)
-        next_slot = wrap.forward(obs_slot, where.astype(jnp.int32), self.slots)
-        both = jax.tree.map(
-            lambda *pair: jnp.stack(pair, axis=1),
-            (obs_slot, obs, begins),
-            (next_slot, next_obs, where),
-        )
-        frames = self.frames.write(*both)
-        newest = jax.tree.map(lambda new, old: select(where, new, old), next_obs, self.newest)
-        return self.replace(frames=frames, newest_slot=next_slot, newest=newest), obs_slot
+        self, obs: PyTree, next_obs: PyTree, where: jax.Array, may_continue: jax.Array
+    ) -> tuple[Self, jax.Array, jax.Array]:
+        """Stores each step's `next_obs`, after its `obs` unless that continues the step before.
+
+        Also returns the slots of `obs`, and where it was stored, which begins an episode.
+        """
+        previous, newest = running.latest(next_obs, where, self.newest)
+        begins = where & ~(may_continue & same_observation(previous, obs, where.shape))
+        appended = running.count(where) + running.count(begins)
+        next_slot = wrap.forward(self.newest_slot[None], appended, self.slots)
+        obs_slot = wrap.backward(next_slot, 1, self.slots)
+        frames = self.frames.write(Slots(obs_slot, begins), obs)
+        frames = frames.write(Slots(next_slot, where), next_obs)
+        written = self.replace(frames=frames, newest_slot=next_slot[-1], newest=newest)
+        return written, obs_slot, begins
 
     def read(
         self,

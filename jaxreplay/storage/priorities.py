@@ -8,6 +8,7 @@ from flax import struct
 
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.shards import Across
+from jaxreplay.storage import running
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.streams import Slots
 from jaxreplay.storage.tree import SumTree
@@ -39,11 +40,13 @@ class Priorities(struct.PyTreeNode):
     across: Across = struct.field(pytree_node=False, default=Across())
 
     @classmethod
-    def allocate(cls, options: Prioritized, num_envs: int, length: int, gated: bool) -> Self:
+    def allocate(
+        cls, options: Prioritized, num_envs: int, length: int, fan_out: int, gated: bool
+    ) -> Self:
         values = options.alpha, options.epsilon, options.floor
         row = jnp.stack([jnp.asarray(value).astype(jnp.float32) for value in values])
         return cls(
-            tree=SumTree.zeros(num_envs, length, jnp.float32),
+            tree=SumTree.zeros(num_envs, length, fan_out),
             gate=Gate.allocate(num_envs, length) if gated else None,
             largest=jnp.ones(num_envs, jnp.float32),
             options=jnp.tile(row, (num_envs, 1)),
@@ -51,44 +54,47 @@ class Priorities(struct.PyTreeNode):
 
     def add(
         self,
-        slot: jax.Array,
-        added: jax.Array,
+        new: Slots,
         priority: jax.Array | None,
         leaving: Slots | None = None,
         joining: Slots | None = None,
     ) -> Self:
-        """Gives each environment's new item its mass, and takes it from those `leaving`.
+        """Gives a block of new items their masses, and takes them from those `leaving`.
 
         With a gate, it is those `joining` that enter the tree, rather than the new items.
         """
-        default = jnp.broadcast_to(self.largest.max(), self.largest.shape)
+        largest, gate, default = self.largest, self.gate, self.largest.max()
         if priority is not None:
-            default = jnp.where(jnp.isfinite(priority), priority, default)
-        new, mass, gate = Slots(slot[:, None], added[:, None]), self._mass(default)[:, None], None
-        if self.gate is not None:
+            finite = jnp.isfinite(priority)
+            seen = running.largest(self._largest_of(priority, new.where & finite, axis=1))
+            default = running.before(jnp.maximum(seen, default), default)
+            default = jnp.where(finite, priority, default[:, None])
+            largest = jnp.maximum(largest, seen[-1])
+        mass = self._mass(jnp.broadcast_to(default, new.slot.shape))
+        if gate is not None:
             assert leaving is not None and joining is not None
-            gate, mass = self._pass_gate(self.gate, new, mass, leaving, joining)
+            gate, mass = self._pass_gate(gate, new, mass, leaving, joining)
             new = joining
         if leaving is not None:
             new, mass = jax.tree.map(
-                lambda *both: jnp.concatenate(both, axis=1),
+                lambda *both: jnp.concatenate(both),
                 (new, mass),
                 (leaving, jnp.zeros(leaving.slot.shape, jnp.float32)),
             )
         tree = self.tree.set(self._envs, new.slot, mass, new.where)
-        seen = self if priority is None else self._seen(default, added)
-        return seen.replace(tree=tree, gate=gate)
+        return self.replace(tree=tree, gate=gate, largest=largest)
 
     def update(
         self, env: jax.Array, slot: jax.Array, priority: jax.Array, where: jax.Array
     ) -> Self:
         """Sets the priorities that `where` picks. The largest duplicate wins."""
-        seen, mass, gate = self._seen(priority, where), self._mass(priority), self.gate
+        largest = jnp.maximum(self.largest, self._largest_of(priority, where))
+        mass, gate = self._mass(priority), self.gate
         if gate is not None:
             address = after(jnp.where(where, gate.masses.address(env, slot), -1), self.tree.top)
             masses = gate.masses.replace(items=put_largest(gate.masses.items, address, mass))
             gate, where = gate.replace(masses=masses), where & gate.eligible.read(env, slot)
-        return seen.replace(tree=self.tree.set(env, slot, mass, where), gate=gate)
+        return self.replace(tree=self.tree.set(env, slot, mass, where), gate=gate, largest=largest)
 
     def remove(self, leaving: Slots) -> Self:
         nothing = jnp.zeros(leaving.slot.shape, jnp.float32)
@@ -100,7 +106,7 @@ class Priorities(struct.PyTreeNode):
 
     @property
     def _envs(self) -> jax.Array:
-        return jnp.arange(len(self.largest), dtype=jnp.int32)[:, None]
+        return jnp.arange(len(self.largest), dtype=jnp.int32)[None]
 
     def _mass(self, priority: jax.Array) -> jax.Array:
         alpha, epsilon, floor = self.options[0]
@@ -108,17 +114,18 @@ class Priorities(struct.PyTreeNode):
         # Traced options cannot be checked, and a NaN from them would spread through the tree.
         return jnp.where(mass > 0, jnp.minimum(mass, MAX_MASS), 0)
 
-    def _seen(self, priority: jax.Array, where: jax.Array) -> Self:
-        largest = self.across.max(jnp.where(where, jnp.abs(priority), 0).max(initial=0))
-        return self.replace(largest=jnp.maximum(self.largest, largest))
+    def _largest_of(
+        self, priority: jax.Array, where: jax.Array, axis: int | None = None
+    ) -> jax.Array:
+        return self.across.max(jnp.where(where, jnp.abs(priority), 0).max(axis, initial=0))
 
     def _pass_gate(
         self, gate: Gate, new: Slots, mass: jax.Array, leaving: Slots, joining: Slots
     ) -> tuple[Gate, jax.Array]:
-        """Returns the gate after one step, and the masses of those `joining`."""
+        """Returns the gate after a block of steps, and the masses of those `joining`."""
         # The tree's top depends on every earlier read of the gate, so these writes follow them.
         new, leaving = after((new, leaving), self.tree.top)
-        masses = gate.masses.write(new.slot, mass, new.where)
-        eligible = gate.eligible.write(leaving.slot, jnp.zeros_like(leaving.where), leaving.where)
-        eligible = eligible.write(joining.slot, joining.where, joining.where)
+        masses = gate.masses.write(new, mass)
+        eligible = gate.eligible.write(leaving, jnp.zeros_like(leaving.where))
+        eligible = eligible.write(joining, joining.where)
         return Gate(masses, eligible), masses.read(self._envs, joining.slot)

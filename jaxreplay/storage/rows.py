@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import put
 
 # Step numbers stop here, to share a word with the flags.
@@ -47,8 +48,8 @@ class Rows(struct.PyTreeNode):
             reward=jax.lax.bitcast_convert_type(reward, spec.dtype),
         )
 
-    def write(self, slot: jax.Array, row: Row, where: jax.Array) -> Self:
-        return self.write_at(self.words.write_address(slot, where), row)
+    def write(self, at: Slots, row: Row) -> Self:
+        return self.write_at(self.words.write_address(at), row)
 
     def write_at(self, address: jax.Array, row: Row) -> Self:
         status = (
@@ -56,12 +57,12 @@ class Rows(struct.PyTreeNode):
             | row.terminated.astype(jnp.int32) * _TERMINATED
             | row.truncated.astype(jnp.int32) * _TRUNCATED
         )
-        reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(len(address), -1)
-        words = jnp.concatenate([row.obs_slot[:, None], status[:, None], reward], axis=1)
+        reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(*address.shape, -1)
+        words = jnp.concatenate([row.obs_slot[..., None], status[..., None], reward], axis=-1)
         return self.replace(words=self.words.write_at(address, words))
 
-    def truncate(self, slot: jax.Array, where: jax.Array) -> Self:
-        """Sets `truncated` on one row per environment, which must not have it yet."""
-        address = self.words.write_address(slot, where)
-        items = put(self.words.items, address, jnp.full_like(slot, _TRUNCATED), _STATUS, "add")
+    def truncate(self, at: Slots) -> Self:
+        """Sets `truncated` on rows that do not have it yet."""
+        address = self.words.write_address(at)
+        items = put(self.words.items, address, jnp.full_like(address, _TRUNCATED), _STATUS, "add")
         return self.replace(words=self.words.replace(items=items))

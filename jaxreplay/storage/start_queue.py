@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.starts import Starts
-from jaxreplay.storage import wrap
+from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.streams import MOST_RETIRED, Slots, Streams
+from jaxreplay.storage.streams import Growth, Slots, Streams
 
 
 class StartQueue(struct.PyTreeNode):
@@ -37,39 +37,48 @@ class StartQueue(struct.PyTreeNode):
         newer = jnp.maximum(self.streams.size[env] - 1 - rank, 0)
         return wrap.backward(self.newest[env], newer * self.rule.period, self.streams.length)
 
-    def drop(self, transitions: Streams, retired: jax.Array) -> tuple[Self, Slots]:
-        """Drops the starts whose window loses a step when `transitions` retires its oldest."""
-        envs = self.streams.envs[:, None]
-        rank = jnp.arange(min(MOST_RETIRED, transitions.length), dtype=jnp.int32)[None]
-        slot = self.slot_of(envs, rank)
-        offset = wrap.backward(slot, transitions.tail[envs], transitions.length)
-        lost = (rank < self.streams.size[envs]) & (offset < retired[envs] + self.rule.burn_in)
-        return self.replace(streams=self.streams.retire(lost.sum(1, jnp.int32))), Slots(slot, lost)
+    def follow(
+        self, growth: Growth, begins: jax.Array, number: jax.Array, stack_is_full: jax.Array
+    ) -> tuple[Self, Slots, Slots]:
+        """Follows a block of steps, each of which is step `number` of its episode.
 
-    def admit(
-        self, transitions: Streams, added: jax.Array, number: jax.Array, stack_is_full: jax.Array
-    ) -> tuple[Self, Slots]:
-        """Admits the start whose window is completed by the newest of `transitions`.
-
-        That step was just `added`, and is step `number` of its episode.
+        Returns the queue, the starts that have left it, and those that have joined and stayed.
         """
-        rule, window = self.rule, self.rule.burn_in + self.rule.length
-        phase = self.phase if rule.cross_episodes else jnp.where(number == 0, 0, self.phase)
+        rule, added, length = self.rule, growth.new.where, self.streams.length
+        window = rule.burn_in + rule.length
+        phase, last_phase = running.count_since(
+            begins & (not rule.cross_episodes), added, self.phase
+        )
+        # Each step completes the window of one start.
+        slot = wrap.backward(growth.new.slot, rule.length - 1, length)
         eligible = (
             added
             & stack_is_full
-            & (transitions.size >= window)
+            & (growth.sizes >= window)
             & (rule.cross_episodes or number >= window - 1)
-            & (phase == (rule.length - 1) % rule.period)
+            & (phase % rule.period == (rule.length - 1) % rule.period)
         )
-        slot = wrap.backward(transitions.head, rule.length, transitions.length)
+        retired_later = growth.retired_by[-1:] - growth.retired_by
+        stays = eligible & (growth.sizes - retired_later >= window)
+        leaving = self._losing_a_step(growth)
+        lost = leaving.where.sum(0, jnp.int32) + (eligible & ~stays).sum(0, jnp.int32)
+        joined = self.streams.append(eligible, lost[None])
         queue = self.replace(
-            streams=self.streams.grow(eligible),
-            slots=self.slots and self.slots.write(self.streams.head, slot, eligible),
-            newest=jnp.where(eligible, slot, self.newest),
-            phase=jnp.where(added, wrap.forward(phase, 1, rule.period), self.phase),
+            streams=joined.after,
+            slots=self.slots and self.slots.write(joined.new, slot),
+            newest=running.latest(slot, eligible, self.newest)[1],
+            phase=last_phase % rule.period,
         )
-        return queue, Slots(slot[:, None], eligible[:, None])
+        return queue, leaving, Slots(slot, stays)
+
+    def _losing_a_step(self, growth: Growth) -> Slots:
+        """The starts whose window reaches back to a transition that is retired."""
+        streams, most = self.streams, len(growth.retired.slot)
+        rank = jnp.arange(most, dtype=jnp.int32)[:, None]
+        slot = self.slot_of(streams.envs[None], rank)
+        offset = wrap.backward(slot, growth.before.tail[None], streams.length)
+        lost = offset - self.rule.burn_in < growth.retired_by[-1:]
+        return Slots(slot, lost & (rank < streams.size[None]))
 
     def cleared(self) -> Self:
         return self.replace(streams=self.streams.cleared(), phase=jnp.zeros_like(self.phase))

@@ -20,7 +20,7 @@ from jaxreplay.storage.start_queue import StartQueue
 from jaxreplay.storage.streams import Streams
 
 
-class Store(struct.PyTreeNode):
+class Store(struct.PyTreeNode, repr=False):
     """What buffers and rings share, which is all that a sampler needs."""
 
     _streams: Streams
@@ -41,8 +41,13 @@ class Store(struct.PyTreeNode):
         """As given when it was made."""
         return self._streams.num_envs if self._has_env_axis else None
 
+    def __repr__(self) -> str:
+        from jaxreplay.storage.summary import summarize  # which needs this module
 
-class Buffer(Store):
+        return summarize(self)  # type: ignore[arg-type]
+
+
+class Buffer(Store, repr=False):
     """An immutable replay buffer, made by `init`. All but `capacity` and `num_envs` is private."""
 
     _rows: Rows
@@ -52,7 +57,7 @@ class Buffer(Store):
     _episode_steps: jax.Array  # steps in each running episode; 0 if the last one has ended
 
 
-class Ring(Store):
+class Ring(Store, repr=False):
     """An immutable ring of any pytrees, made by `init_ring`. It knows nothing of episodes.
 
     All but `capacity` and `num_envs` is private.
@@ -69,14 +74,18 @@ def shared_parts(
     length: int,
     layout: str,
     priority: Prioritized | None,
+    fan_out: int,
     starts: Starts | None = None,
 ) -> dict[str, Any]:
     """The fields of an empty `Store`, but for `_has_env_axis`."""
-    gated = starts is not None
+    priorities = None
+    if priority is not None:
+        priorities = Priorities.allocate(priority, num_envs, length, fan_out, starts is not None)
+        layout += f"_tree{fan_out}"
     return {
         "_streams": Streams.empty(num_envs, length),
         "_counts": Counts.zeros(num_envs),
-        "_priorities": priority and Priorities.allocate(priority, num_envs, length, gated),
+        "_priorities": priorities,
         "_starts": starts and StartQueue.allocate(starts, num_envs, length),
         "_layout": {layout: jnp.zeros(num_envs, bool)},
         "_shards": None,

@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxreplay.records import Index
-from jaxreplay.storage import wrap
+from jaxreplay.storage import running, wrap
 from jaxreplay.xla import materialize
 
 # A step stores at most two observations, and no two transitions start at the same one.
@@ -18,7 +18,7 @@ _SHORT_WINDOW = 4
 
 
 class Slots(NamedTuple):
-    """A few slots of each environment: those of `slot` that `where` picks, `[num_envs, few]`."""
+    """Some slots of each environment: those of `slot` that `where` picks, `[some, num_envs]`."""
 
     slot: jax.Array
     where: jax.Array
@@ -92,11 +92,22 @@ class Streams(struct.PyTreeNode):
 
     def oldest(self, count: jax.Array, most: int) -> Slots:
         """Each environment's oldest `count`, which is at most `most`."""
-        offset = jnp.arange(min(most, self.length), dtype=jnp.int32)[None]
-        return Slots(self.slot_at(self.envs[:, None], offset), offset < count[:, None])
+        offset = jnp.arange(min(most, self.length), dtype=jnp.int32)[:, None]
+        return Slots(wrap.forward(self.tail[None], offset, self.length), offset < count[None])
 
-    def grow(self, where: jax.Array) -> Self:
-        return self.replace(size=self.size + where.astype(jnp.int32))
+    def append(self, where: jax.Array, expired: jax.Array | int = 0) -> "Growth":
+        """Adds an item for each flag of `[time, num_envs]`, with `time` at most `length`.
+
+        The oldest make room. By each step, at least `expired` of them have left.
+        """
+        added = running.count(where)
+        retired = jnp.maximum(self.size[None] - self.length + added, expired)
+        after = self.retire(retired[-1])
+        after = after.replace(size=after.size + added[-1])
+        # From the new head, so that writes depend on whatever was read to find `expired`.
+        later = added[-1:] - added + where.astype(jnp.int32)
+        slot = wrap.backward(after.head[None], later, self.length)
+        return Growth(self, after, Slots(slot, where), added, retired)
 
     def slot_at(self, env: jax.Array, offset: jax.Array) -> jax.Array:
         return wrap.forward(self.tail[env], offset, self.length)
@@ -143,3 +154,34 @@ class Streams(struct.PyTreeNode):
             offset=offset,
             live=live,
         )
+
+
+class Growth(NamedTuple):
+    """What a block of steps does to streams. Arrays are `[time, num_envs]`."""
+
+    before: Streams
+    after: Streams
+    new: Slots
+    added_by: jax.Array  # how many, up to and including each step
+    retired_by: jax.Array
+
+    @property
+    def sizes(self) -> jax.Array:
+        """After each step."""
+        return self.before.size[None] - self.retired_by + self.added_by
+
+    @property
+    def overwritten(self) -> jax.Array:
+        """How many of each environment's new items found it full."""
+        was_full = running.before(self.sizes, self.before.size) == self.before.length
+        return (self.new.where & was_full).sum(0, dtype=jnp.int32)
+
+    @property
+    def retired(self) -> Slots:
+        return self.before.oldest(self.retired_by[-1], MOST_RETIRED * len(self.added_by))
+
+    def preceding(self, where: jax.Array) -> Slots:
+        """The items that were newest when these steps came, unless the block overwrote them."""
+        length = self.before.length
+        later = self.added_by[-1:] - self.added_by + self.new.where.astype(jnp.int32)
+        return Slots(wrap.backward(self.new.slot, 1, length), where & (later < length))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxreplay.storage.state import Buffer, Ring, large_arrays
+from jaxreplay.storage.summary import format_bytes
 from jaxreplay.testing.hlo import find_copies
 
 _NO_DONATION = (
@@ -80,7 +81,7 @@ def assert_in_place(
     lines, causes = [], []
     for number in sorted(copies, key=lambda number: -_bytes(used[number])):
         info = used[number]
-        lines.append(f"  {names[id(info)]}, {_readable(_bytes(info))}")
+        lines.append(f"  {names[id(info)]}, {format_bytes(_bytes(info))}")
         causes.append(_likely_cause(info.donated, copies[number]))
     lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
     raise AssertionError("\n".join([f"{getattr(fn, '__name__', 'fn')} copies a buffer:", *lines]))
@@ -107,11 +108,3 @@ def _likely_cause(donated: bool, operations: set[str]) -> str:
 
 def _bytes(info: Any) -> int:
     return math.prod(info.shape) * info.dtype.itemsize
-
-
-def _readable(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} GiB"

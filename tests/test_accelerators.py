@@ -1,0 +1,119 @@
+"""The code and the tree that a GPU or TPU gets: run on the CPU, and lowered for both."""
+
+import contextlib
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.storage.tree import fan_out_for
+from tests import test_against_model, test_transformations
+from tests.helpers import KEY, PLAIN, contents, step, with_priorities
+from tests.returns import reference, test_estimators
+from tests.sampling import test_per_env, test_proportional
+
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def wide_trees():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        yield
+
+
+def fan_out(store):
+    return store._priorities.tree.fan_out
+
+
+class TestOnTheCpu:
+    @pytest.fixture(autouse=True, scope="class")
+    @classmethod
+    def accelerator_code(cls):
+        with wide_trees(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+            jax.clear_caches()
+            yield
+        jax.clear_caches()
+
+    def test_returns_have_no_loop_and_the_tree_is_wide(self):
+        gae = jax.jit(lambda *series: jrp.compute_gae(*series, gamma=0.9, lam=0.9))
+        assert "while" not in gae.lower(*test_estimators.ROLLOUT).as_text()
+        assert fan_out(with_priorities([1])) == fan_out_for("gpu") > fan_out_for("cpu")
+
+    @pytest.mark.parametrize(
+        "check",
+        [
+            test_estimators.test_returns_match_their_definitions,
+            test_estimators.test_off_policy_targets_match_their_definitions,
+            test_estimators.test_gae_matches_the_definition,
+            test_estimators.test_a_nan_stays_in_its_episode,
+            test_estimators.test_discarded_nans_reach_no_gradient,
+            test_estimators.test_vmap_scan_and_shard_map_over_environments,
+            test_estimators.test_a_sweep_over_gamma,
+            test_estimators.test_agents_may_share_their_environments_flags,
+            test_estimators.test_sums_run_in_float32,
+            test_estimators.test_no_steps,
+            test_per_env.test_environments_are_drawn_independently,
+            test_proportional.test_a_batch_is_stratified,
+        ],
+    )
+    def test_passes_as_on_a_cpu(self, check):
+        check()
+
+    @pytest.mark.parametrize(("size", "num_envs"), [(33, 1), (1100, 1), (3400, 100)])
+    def test_frequencies(self, size, num_envs):
+        test_proportional.test_frequencies(size, num_envs, batch_size=20)
+
+    def test_priorities_match_the_log(self):
+        setup = test_against_model.Setup(66, 2, min_episode_length=8, stack=2, n_step=2)
+        test_against_model.test_priorities_match_the_log(setup)
+
+
+def test_a_named_device_decides_the_trees_width():
+    with wide_trees():
+        on_the_host = jrp.init(step(0, 0), 100, priority=PLAIN, device=jax.devices("cpu")[0])
+    assert fan_out(on_the_host) == fan_out_for("cpu")
+
+
+def test_a_checkpoint_moves_between_widths(tmp_path):
+    narrow = with_priorities(np.arange(1, 41))
+    jrp.save(tmp_path / "narrow", narrow)
+    with wide_trees():
+        wide = jrp.load(tmp_path / "narrow")
+    assert fan_out(wide) > fan_out(narrow)
+    batch = jrp.sample(wide, KEY, 64)
+    np.testing.assert_allclose(batch.probability, (np.asarray(batch.obs) + 1) / 820, rtol=1e-6)
+    chex.assert_trees_all_equal(contents(wide), contents(narrow))
+    jrp.save(tmp_path / "wide", wide)
+    chex.assert_trees_all_equal(jrp.load(tmp_path / "wide"), narrow)
+
+
+def use_the_rest(*rollout):
+    frames, normalizer = jrp.FrameStack(3), jrp.Normalizer.init(jnp.zeros(4)).update(rollout[0])
+    ring = jrp.extend(jrp.init_ring(0.0, 4096, num_envs=4, priority=PLAIN), rollout[0])
+    return (
+        test_estimators.estimate(*rollout),
+        jrp.standardize(rollout[0]),
+        normalizer.denormalize(normalizer.merge(normalizer).normalize(rollout[1])),
+        frames.push(frames.reset(rollout[0][0], num_envs=4), rollout[1][0], rollout[3][0]),
+        jrp.items(ring, jrp.draw(ring, KEY, 8)),
+    )
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_compiled_function_lowers(platform):
+    data = test_transformations.DATA[0], reference.random_rollout(0, (12, 4))
+    leaves, structure = jax.tree.flatten(data)
+
+    def flat(*leaves):
+        steps, rollout = jax.tree.unflatten(structure, leaves)
+        results = test_transformations.use_everything(steps, KEY, 0.5), use_the_rest(*rollout)
+        return jax.tree.leaves(results)
+
+    with wide_trees():
+        exported = jax.export.export(jax.jit(flat), platforms=[platform])(*leaves)
+    assert exported.platforms == (platform,)

@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import PLAIN, counting_ring, filled, path, step
+
+
+def test_a_buffer():
+    obs = {"pixels": np.zeros((8, 8), np.uint8), "speed": 0.0}
+    example = step(obs, obs, extras={"logp": 0.0})
+    buffer = jrp.init(example, 20_000, num_envs=2, frame_stack=jrp.FrameStack(4), priority=PLAIN)
+    buffer = jrp.add(buffer, jax.tree.map(lambda x: np.stack([x, x]), example))
+    mebibytes = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)) / 2**20
+    assert str(buffer).splitlines() == [
+        f"Buffer(2 of 20,000 transitions, 2 environments, {mebibytes:.4g} MiB)",
+        "  obs['pixels']: uint8[8, 8]",
+        "  obs['speed']: float32[]",
+        "  action: int32[]",
+        "  reward: float32[]",
+        "  extras['logp']: float32[]",
+        "  with priorities, stacks of 4 frames",
+    ]
+
+
+def test_a_ring():
+    heading, field = repr(counting_ring(3, 5)).splitlines()
+    assert heading.startswith("Ring(3 of 5 items, 1 environment, ")
+    assert field == "  item: int32[]"
+
+
+def test_many_fields_stay_short():
+    lines = repr(jrp.init_ring([0] * 100, 5)).splitlines()
+    assert (len(lines), lines[-1]) == (13, "  and 89 more fields")
+
+
+def test_a_stack_of_buffers():
+    stacked = jax.tree.map(lambda x: jnp.stack([x] * 3), filled(path(0, 2)))
+    assert repr(stacked).startswith("Buffer(a stack of shape (3,), 6 of 48 transitions, 1 env")
+    assert "obs: int32[]" in repr(stacked)
+
+
+def test_the_fill_may_be_unknown():
+    buffer, printed = filled(path(0, 2)), []
+    jax.jit(lambda traced: printed.append(repr(traced)))(buffer)
+    printed.append(repr(jax.eval_shape(lambda: buffer)))
+    assert all(text.startswith("Buffer(? of 16 transitions") for text in printed)
+    jrp.add(buffer, step(0, 0), donate=True)
+    assert repr(buffer).startswith("Buffer(donated; ? of 16 transitions")
+
+
+@pytest.mark.parametrize("change", [jnp.shape, lambda _: 0, lambda _: None, jnp.sum])
+def test_other_leaves_do_not_raise(change):
+    assert "not its arrays" in repr(jax.tree.map(change, filled(path(0, 2))))
