@@ -93,7 +93,8 @@ def stacked_batch(window: dict[str, jax.Array], n_step: int, stack: int) -> dict
 
 
 def weights(sample: Any) -> jax.Array:
-    weight = sample.probabilities**-workload.BETA
+    # Rounding errors gather in its tree, so it sometimes draws an item of no mass.
+    weight = jnp.where(sample.probabilities > 0, sample.probabilities**-workload.BETA, 0.0)
     return weight / weight.max()
 
 

@@ -1,0 +1,61 @@
+"""`extend` of a whole rollout, beside flashbax's add of the same block and a scan of `add`."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import flashbax
+import jax
+
+import jaxreplay as jrp
+from benchmarks import flashbax_peer, floors, workload
+from benchmarks.results import Result
+from benchmarks.timing import Cycles, race
+
+SHAPES = [(128, 16), (4096, 1)]
+BLOCKS = 32  # rollouts in one timed scan
+
+
+def steps(time: int, num_envs: int) -> jrp.Transition:
+    return workload.steps(BLOCKS * time, num_envs)
+
+
+def blocks(data: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(BLOCKS, -1, *x.shape[1:]), data)
+
+
+def ours(data: jrp.Transition) -> Cycles:
+    def cycle(buffer: jrp.Buffer, block: jrp.Transition, key: jax.Array) -> tuple[Any, None]:
+        return jrp.extend(buffer, block), None
+
+    return Cycles(cycle, workload.full_buffer(data), blocks(data))
+
+
+def ours_step_by_step(data: jrp.Transition) -> Cycles:
+    def cycle(buffer: jrp.Buffer, block: jrp.Transition, key: jax.Array) -> tuple[Any, None]:
+        return jax.lax.scan(lambda buffer, step: (jrp.add(buffer, step), None), buffer, block)
+
+    return Cycles(cycle, workload.full_buffer(data), blocks(data))
+
+
+def theirs(data: jrp.Transition) -> Cycles:
+    options = flashbax_peer.options(2, num_envs=data.reward.shape[1])
+    buffer = flashbax.make_trajectory_buffer(**options)
+    # It takes environments first. Transposing is left out of its time.
+    items = jax.tree.map(lambda x: x.swapaxes(1, 2), blocks(workload.item(data)))
+    state = flashbax_peer.full_state(buffer, data)
+    return Cycles(lambda state, block, key: (buffer.add(state, block), None), state, items)
+
+
+def run() -> Iterator[Result]:
+    for time, num_envs in SHAPES:
+        data = steps(time, num_envs)
+        peers = {
+            "flashbax": {"trajectory buffer": theirs(data)},
+            "jaxreplay": {"a scan of `add`": ours_step_by_step(data)},
+        }
+        rows = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), blocks(workload.item(data)))
+        work, floor = f"`extend`, {time} x {num_envs}", floors.cycles(rows, reads={})
+        beside_flashbax, beside_add = race(work, ours(data), peers, floor)
+        yield beside_flashbax
+        yield dataclasses.replace(beside_add, charted=False)
