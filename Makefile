@@ -15,8 +15,8 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
 
-# The adapters, the datasets and every example. gymnax holds JAX back to an older version.
-test-extras: $(VENV)/has-test $(VENV)/has-examples $(VENV)/has-brax $(VENV)/has-datasets
+# The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
+test-extras: $(addprefix $(VENV)/has-,test examples brax datasets benchmarks)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m extras
 
 lint: $(VENV)/has-lint

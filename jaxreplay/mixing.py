@@ -43,12 +43,15 @@ def sample_mixed(
         batch_size: An int or a shape, whose last axis is shared out. Static.
         shares: One number of at least 0 for each buffer, in any unit; equal by default. They may
             be traced. Numbers of rows that are not whole are rounded up or down at random.
-        n_step: As in `sample`; so are `gamma`, `beta`, `uniform` and `normalize`. A weight
-            corrects for its own buffer's priorities, not for the shares.
+        n_step: The most steps to read. Static.
+        gamma: The discount, as in `sample`.
+        beta: As in `sample`. A weight corrects for its own buffer's priorities, not for the shares.
+        uniform: Draw uniformly, even from buffers with priorities.
+        normalize: As in `sample`.
         view: `(buffer, draw) -> what is read`, in place of `transitions`; for sequences, say.
 
     Returns:
-        The batch, and each row's source: its buffer's position, or -1 if nothing could be drawn.
+        The batch, and the position of each row's buffer, or -1 if nothing could be drawn.
         `batch.index` is a tuple with an `Index` for each buffer, dead in the others' rows, so
         `update_priorities(buffers[k], batch.index[k], td_error)` takes the whole batch's errors.
         So is a sequence's `start`.

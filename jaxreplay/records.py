@@ -50,6 +50,7 @@ class Index(struct.PyTreeNode):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the batch that this index names."""
         return self._slot.shape
 
 

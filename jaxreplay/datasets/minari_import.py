@@ -31,8 +31,11 @@ def from_minari(
 
     Args:
         dataset: A `minari.MinariDataset`, or the id of a local one.
+        capacity: By default, just enough.
+        keep_newest: Keep what fits in `capacity`, instead of raising.
         extras: Entries of `infos` to keep, as a dict. By default, what `to_minari` exported.
-        capacity: As in `from_arrays`; so are `keep_newest`, `progress` and `settings`.
+        progress: Show a progress bar.
+        **settings: For `init`, as in `from_arrays`.
 
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, True, False, 1.0)

@@ -35,7 +35,11 @@ def retrace(
         next_value: The target policy's expected action value at step t's true next observation.
         log_ratio: The log-probability of step t's action under the target policy, minus that
             under the policy that acted. It may be infinite.
-        terminated: As in `compute_gae`; so are `truncated`, `gamma`, `lam` and `valid`.
+        terminated: Flags, as in `compute_gae`.
+        truncated: Like `terminated`; None for no time limits.
+        gamma: The discount, a scalar in [0, 1] that may be traced.
+        lam: The trace decay, likewise.
+        valid: Like `terminated`. Invalid steps give 0, and the step before one bootstraps.
 
     Example:
         >>> jrp.retrace(

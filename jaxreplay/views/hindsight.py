@@ -70,7 +70,8 @@ def relabel(
         share: Of the last axis, rounded up or down at random. In [0, 1]; may be traced.
         goal: For each row, the transition whose `next_obs` achieves its new goal. By default
             `future`'s uniform choice. A row whose goal is dead stays as stored.
-        n_step: As in `transitions`; so is `gamma`.
+        n_step: The most steps to read. Static.
+        gamma: The discount, as in `transitions`.
 
     Example:
         >>> task = jrp.Hindsight(

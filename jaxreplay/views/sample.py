@@ -37,9 +37,23 @@ def sample(  # type: ignore[misc]  # the overloads leave the keywords to this si
     split: Split | None = None,
     axis_name: Hashable | None = None,
 ) -> Batch | Items:
-    """Returns a random batch: `draw`, then `transitions`, which describe the options.
+    """Returns a random batch, with replacement: `draw`, then `transitions`.
 
-    A buffer gives a `Batch`, and a ring `Items`. Every leaf starts with the shape `batch_size`.
+    Args:
+        buffer: From `init` or `init_ring`.
+        key: One PRNG key, typed or legacy.
+        batch_size: An int or a shape. Static.
+        n_step: The most steps to read as one transition. Static.
+        gamma: The discount, a scalar in [0, 1] that may be traced. Needed if `n_step > 1`.
+        beta: The exponent of the importance weights, with priorities. May be traced.
+        uniform: Draw uniformly, even from a buffer with priorities.
+        normalize: Divide the weights by their maximum in the batch.
+        per_env: Draw as many from each environment, as in `draw`.
+        split: Draw only from one side of a `validation_split`.
+        axis_name: For a buffer sharded inside `shard_map` or `vmap`, as in `draw`.
+
+    Returns:
+        A `Batch`, or a ring's `Items`. Every leaf starts with the shape `batch_size`.
 
     Example:
         >>> step = jrp.Transition(jnp.zeros(3), 0, 1.0, False, False, jnp.ones(3))
