@@ -11,6 +11,7 @@ from jaxreplay.records import PyTree
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _SHORT_ROW, _LONG_RUN = 256, 8  # in bytes, and in rows
+_WIDE_ROW = 1024  # in bytes
 _FEW = 32  # up to here, comparing with every value beats a binary search
 _NOWHERE = np.array([-1, -1], np.int32)
 
@@ -51,6 +52,11 @@ def take_lazily(array: jax.Array, rows: jax.Array) -> jax.Array:
     For runs of adjacent rows, where cache misses are few, that spares a pass over memory.
     """
     return array.at[materialize(rows)].get(**_IN_RANGE)
+
+
+def has_wide_rows(array: jax.Array) -> bool:
+    """Whether copying a row takes longer than finding it, so that `take_lazily` is the faster."""
+    return array.size * array.dtype.itemsize >= _WIDE_ROW * len(array)
 
 
 def after_prefetch(tree: PyTree, arrays: PyTree, rows: jax.Array) -> PyTree:

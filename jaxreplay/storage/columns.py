@@ -8,7 +8,7 @@ from flax import struct
 
 from jaxreplay.records import PyTree
 from jaxreplay.storage.streams import Slots
-from jaxreplay.xla import put, take, take_lazily
+from jaxreplay.xla import has_wide_rows, put, take, take_lazily
 
 
 class Columns(struct.PyTreeNode):
@@ -40,8 +40,10 @@ class Columns(struct.PyTreeNode):
         return jnp.where(at.where, self.address(env, at.slot), -1)
 
     def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> PyTree:
-        address, gather = self.address(env, slot), take_lazily if lazily else take
-        return jax.tree.map(lambda x: gather(x, address), self.items)
+        address = self.address(env, slot)
+        return jax.tree.map(
+            lambda x: (take_lazily if lazily or has_wide_rows(x) else take)(x, address), self.items
+        )
 
     def write(self, at: Slots, items: PyTree) -> Self:
         return self.write_at(self.write_address(at), items)

@@ -13,7 +13,9 @@ from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.matching import same_observation
 from jaxreplay.storage.streams import Slots
-from jaxreplay.xla import count_at_most
+from jaxreplay.xla import count_at_most, has_wide_rows
+
+_MOST_GATHERS = 8  # for one stack
 
 
 def window_for(length: int, min_episode_length: int) -> int:
@@ -81,8 +83,13 @@ class Observations(struct.PyTreeNode):
         appended = running.count(where) + running.count(begins)
         next_slot = wrap.forward(self.newest_slot[None], appended, self.slots)
         obs_slot = wrap.backward(next_slot, 1, self.slots)
-        frames = self.frames.write(Slots(obs_slot, begins), obs)
-        frames = frames.write(Slots(next_slot, where), next_obs)
+        writes = [(Slots(obs_slot, begins), obs), (Slots(next_slot, where), next_obs)]
+        if len(where) == 1:
+            # JAX 0.12 makes one kernel of a loop only if its scatters span few enough bytes.
+            writes = [jax.tree.map(lambda *both: jnp.concatenate(both), *writes)]
+        frames = self.frames
+        for at, items in writes:
+            frames = frames.write(at, items)
         written = self.replace(frames=frames, newest_slot=next_slot[-1], newest=newest)
         return written, obs_slot, begins
 
@@ -101,7 +108,11 @@ class Observations(struct.PyTreeNode):
             if stack is None or not stacked:
                 return frames.read(env, jnp.where(valid, slot, self.slots), lazily)
             slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
-            return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
+            if lazily or not has_wide_rows(items) or stack.size > _MOST_GATHERS:
+                return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
+            # XLA writes out a gather that has two users. This way, only the frames that both use.
+            each = [frames.read(env, one) for one in jnp.unstack(slots, axis=-1)]
+            return arrange(stack, jnp.stack(each, slot.ndim), slot.ndim)
 
         chosen = stacked_leaves(self.frame_stack, self.frames.spec)
         return jax.tree.map(read_leaf, self.frames.items, chosen)
