@@ -47,6 +47,27 @@ def test_layout_matches_numpy(axis, concatenate):
 
 
 @pytest.mark.parametrize(
+    ("frames", "stacks"),
+    [
+        (None, [1, 2, 3, 7]),
+        (jrp.FrameStack(3), [[0, 0, 1], [0, 1, 2], [1, 2, 3], [0, 0, 7]]),
+        (jrp.FrameStack(2, axis=-1, padding="repeat"), [[1, 1], [1, 2], [2, 3], [7, 7]]),
+    ],
+    ids=str,
+)
+def test_large_frames_which_are_read_another_way(frames, stacks):
+    pixels = np.random.default_rng(0).integers(1, 25, (36, 36), np.uint8)
+    steps = [*path(1, 3), step(3, 4, truncated=True), step(7, 8)]
+    steps = [each.replace(obs=each.obs * pixels, next_obs=each.next_obs * pixels) for each in steps]
+    buffer, expected = filled(steps, frame_stack=frames), np.multiply.outer(stacks, pixels)
+    if frames and frames.axis:
+        expected = np.moveaxis(expected, 1, -1)
+    np.testing.assert_array_equal(contents(buffer).obs, expected)
+    np.testing.assert_array_equal(contents(buffer).next_obs[:2], expected[1:3])
+    assert not jrp.sample(jrp.clear(buffer), KEY, (2, 3)).obs.any()
+
+
+@pytest.mark.parametrize(
     ("leaves", "stacked"),
     [("camera", {"left", "right"}), (["camera/left", "cam"], {"left", "cam"})],
 )

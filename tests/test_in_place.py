@@ -116,9 +116,9 @@ def queue_step(ring, inputs):
     return ring, (taken, accepted, jrp.sample(ring, inputs[2], 8))
 
 
-def prepare(cycle, transformations, capacity, options, init=jrp.init):
-    buffer = jax.eval_shape(lambda: init(EXAMPLE, capacity, **options))
-    inputs = *batched((EXAMPLE, jnp.array(True)), options["num_envs"]), KEY
+def prepare(cycle, transformations, capacity, options, init=jrp.init, example=EXAMPLE):
+    buffer = jax.eval_shape(lambda: init(example, capacity, **options))
+    inputs = *batched((example, jnp.array(True)), options["num_envs"]), KEY
     if "scan" in transformations:
         inputs, cycle = batched(inputs, 5), functools.partial(jax.lax.scan, cycle)
     if "vmap" in transformations:
@@ -174,6 +174,15 @@ def test_other_orders_of_reads_and_writes(cycle, transformations, options):
 )
 def test_other_samplers_and_views(cycle, options, init, transformations, num_envs):
     prepared = prepare(cycle, transformations, 2**24, options | {"num_envs": num_envs}, init)
+    jrp.testing.assert_in_place(*prepared)
+    assert temporary_bytes(*prepared) < 2**21
+
+
+@pytest.mark.parametrize(("transformations", "options"), [("alone", PLAIN), ("scan", STACKED)])
+@pytest.mark.parametrize("cycle", [add_then_sample, sample_then_add])
+def test_large_observations_which_are_read_lazily(cycle, transformations, options):
+    frame = jnp.zeros((36, 36), jnp.uint8)
+    prepared = prepare(cycle, transformations, 2**20, options, example=step(frame, frame))
     jrp.testing.assert_in_place(*prepared)
     assert temporary_bytes(*prepared) < 2**21
 
