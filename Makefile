@@ -11,7 +11,7 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras and not slow"
 
-# JAX's transformations, hidden copies, shards, killed saves and huge buffers.
+# JAX's transformations, hidden copies, shards, killed saves, huge buffers and long property tests.
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
 

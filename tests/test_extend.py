@@ -28,6 +28,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setup", "starts", "time"), CASES, ids=lambda each: str(each)[:20])
 @given(data=st.data(), seed=st.integers(0, 100))
 def test_a_buffer(setup, starts, time, data, seed):

@@ -54,6 +54,7 @@ def go_on(buffer, steps, mask, old_index):
     ],
     ids=["plain", "stacked and prioritized", "starts", "evenly spaced starts"],
 )
+@pytest.mark.slow
 def test_a_loaded_buffer_goes_on_bit_for_bit(setup, options, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "PART_BYTES", 2048)
     steps, mask, _ = recorded(setup, seed=1, steps=70)

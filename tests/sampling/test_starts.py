@@ -18,6 +18,7 @@ RULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setup", "rule"), RULES, ids=range(len(RULES)))
 @given(data=st.data(), seed=st.integers(0, 100))
 def test_starts_and_their_chances_match_the_log(setup, rule, data, seed):
