@@ -187,6 +187,18 @@ def test_large_observations_which_are_read_lazily(cycle, transformations, option
     assert temporary_bytes(*prepared) < 2**21
 
 
+@pytest.mark.parametrize("transformations", ["alone", "vmap of scan"])
+def test_large_extras_and_items_are_read_before_they_are_written(transformations):
+    def refresh_state(buffer, inputs):
+        buffer, batch = add_then_sample(buffer, inputs)
+        return jrp.update_extras(buffer, batch.index, batch.obs), 2 * batch.extras
+
+    wide = jnp.zeros(512)
+    example = step(wide, wide, extras=wide)
+    for cycle, init in [(refresh_state, jrp.init), (queue_step, jrp.init_ring)]:
+        jrp.testing.assert_in_place(*prepare(cycle, transformations, 2**18, PLAIN, init, example))
+
+
 def test_finish_reads_changes_nothing():
     buffer = jrp.add(jrp.init(EXAMPLE, 64, **EVERYTHING), batched(EXAMPLE, 4))
     reads = sample(buffer, KEY), jnp.zeros(0), jnp.float32("inf"), 3
