@@ -104,11 +104,8 @@ def _draw_epoch(
 ) -> Draw:
     shards = across(store, axis_name)
     key, shape = shards.own_key(key), shards.own_shape(shape)
-    candidates, members, rows = (
-        Candidates(store, split),
-        math.prod(shape[:-1]),
-        options.last_axis(shape),
-    )
+    candidates = Candidates(store, split)
+    members, rows = math.prod(shape[:-1]), options.last_axis(shape)
     total, row, i = candidates.total(), jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
     valid = (i >= 0) & (i <= total // rows) & (row < total - i * rows)
     position = jnp.where(valid, i * rows + row, 0)

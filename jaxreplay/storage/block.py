@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage import running, wrap
 from jaxreplay.storage.counts import Counts
+from jaxreplay.storage.observations import slots_taken
 from jaxreplay.storage.rows import MAX_STEP, Row, Rows
 from jaxreplay.storage.state import Buffer, Ring, Store
 from jaxreplay.storage.streams import MOST_RETIRED, Growth
@@ -96,8 +97,7 @@ def _count_expired(buffer: Buffer, keep: jax.Array, begins: jax.Array) -> jax.Ar
     streams = buffer._streams
     oldest = streams.oldest(streams.size, MOST_RETIRED * len(keep))
     obs_slot = buffer._rows.read(streams.envs[None], oldest.slot).obs_slot
-    appended = running.count(keep) + running.count(begins)
-    return buffer._observations.count_expired(obs_slot, oldest.where, appended)
+    return buffer._observations.count_expired(obs_slot, oldest.where, slots_taken(keep, begins))
 
 
 def _look_back(buffer: Buffer) -> int:

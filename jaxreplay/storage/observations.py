@@ -33,6 +33,11 @@ def slots_for(window: int, frame_stack: FrameStack | None) -> int:
     return window + (frame_stack.size - 1 if frame_stack else 0)
 
 
+def slots_taken(where: jax.Array, begins: jax.Array) -> jax.Array:
+    """By each step of a block: one for every step, and one more where an episode begins."""
+    return running.count(where) + running.count(begins)
+
+
 class Observations(struct.PyTreeNode):
     """A transition can be read while its `obs` is among the newest `window` slots.
 
@@ -80,8 +85,7 @@ class Observations(struct.PyTreeNode):
         """
         previous, newest = running.latest(next_obs, where, self.newest)
         begins = where & ~(may_continue & same_observation(previous, obs, where.shape))
-        appended = running.count(where) + running.count(begins)
-        next_slot = wrap.forward(self.newest_slot[None], appended, self.slots)
+        next_slot = wrap.forward(self.newest_slot[None], slots_taken(where, begins), self.slots)
         obs_slot = wrap.backward(next_slot, 1, self.slots)
         writes = [(Slots(obs_slot, begins), obs), (Slots(next_slot, where), next_obs)]
         if len(where) == 1:
@@ -110,7 +114,7 @@ class Observations(struct.PyTreeNode):
             slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
             if lazily or not has_wide_rows(items) or stack.size > _MOST_GATHERS:
                 return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
-            # XLA writes out a gather that has two users. This way, only the frames that both use.
+            # XLA fuses only a gather with one user, so a second use of one frame costs no others.
             each = [frames.read(env, one) for one in jnp.unstack(slots, axis=-1)]
             return arrange(stack, jnp.stack(each, slot.ndim), slot.ndim)
 

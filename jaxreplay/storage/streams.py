@@ -105,8 +105,7 @@ class Streams(struct.PyTreeNode):
         after = self.retire(retired[-1])
         after = after.replace(size=after.size + added[-1])
         # From the new head, so that writes depend on whatever was read to find `expired`.
-        later = added[-1:] - added + where.astype(jnp.int32)
-        slot = wrap.backward(after.head[None], later, self.length)
+        slot = wrap.backward(after.head[None], running.remaining(where), self.length)
         return Growth(self, after, Slots(slot, where), added, retired)
 
     def slot_at(self, env: jax.Array, offset: jax.Array) -> jax.Array:
@@ -182,6 +181,5 @@ class Growth(NamedTuple):
 
     def preceding(self, where: jax.Array) -> Slots:
         """The items that were newest when these steps came, unless the block overwrote them."""
-        length = self.before.length
-        later = self.added_by[-1:] - self.added_by + self.new.where.astype(jnp.int32)
+        length, later = self.before.length, running.remaining(self.new.where)
         return Slots(wrap.backward(self.new.slot, 1, length), where & (later < length))
