@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import importlib
 from collections.abc import Iterator
 
 import jax
@@ -50,3 +51,13 @@ def _other_libraries(request: pytest.FixtureRequest) -> Iterator[None]:
 @pytest.fixture(autouse=True)
 def _docstring_imports(doctest_namespace: dict[str, object]) -> None:
     doctest_namespace.update(jax=jax, jnp=jnp, jrp=jaxreplay)
+
+
+@pytest.fixture(autouse=True)
+def _libraries_imported_early(request: pytest.FixtureRequest, _other_libraries: None) -> None:
+    """Brax prints at its first import, which would fail an example that happened to run first."""
+    if isinstance(request.node, pytest.DoctestItem):
+        for example in request.node.dtest.examples:
+            match example.source.split():
+                case ["import", module, *_] | ["from", module, "import", *_]:
+                    importlib.import_module(module)
