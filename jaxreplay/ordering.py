@@ -17,8 +17,8 @@ Reads = TypeVar("Reads")
 def finish_reads(buffer: AnyStore, reads: Reads) -> tuple[AnyStore, Reads]:
     """Returns both unchanged, but ordered: `reads` is complete before the next write to `buffer`.
 
-    In a compiled step that samples and then adds, XLA cannot tell that the read comes first, and
-    copies the whole buffer. Put this between the two, and go on with both of its results. A step
+    In a compiled step that samples and then adds, XLA may not see that the read comes first, and
+    copy the whole buffer. Put this between the two, and go on with both of its results. A step
     that adds, samples and then updates that batch's priorities does not need it.
 
     Args:

@@ -28,6 +28,21 @@ def sample_then_add(buffer, key, transition):
     return jrp.add(buffer, transition), jrp.sample(buffer, key, 32)
 
 
+def add_then_sample_the_old(buffer, key, transition):
+    """The old buffer's key depends on what the new one holds, so both must exist at once."""
+    newer, batch = add_then_sample(buffer, key, transition)
+    seed = sum(leaf.astype(jnp.uint32).sum() for leaf in jax.tree.leaves(batch))
+    return newer, jrp.sample(buffer, jax.random.fold_in(key, seed), 32)
+
+
+def scanned(cycle):
+    def run(buffer, key, transition):
+        keys = jax.random.split(key, 4)
+        return jax.lax.scan(lambda buffer, key: cycle(buffer, key, transition), buffer, keys)
+
+    return run
+
+
 def failure(*args, **kwargs):
     with pytest.raises(AssertionError) as caught:
         assert_in_place(*args, **kwargs)
@@ -44,20 +59,25 @@ def test_no_donation():
     assert_in_place(add_then_sample, shapes(), KEY, STEP, donate_argnums=0)
 
 
-def test_a_read_before_a_write():
-    message = failure(sample_then_add, shapes(), KEY, STEP, donate_argnums=0)
+@pytest.mark.parametrize("wrap", [lambda cycle: cycle, scanned], ids=["once", "scanned"])
+def test_an_older_buffer_still_in_use(wrap):
+    message = failure(wrap(add_then_sample_the_old), shapes(), KEY, STEP, donate_argnums=0)
     assert "obs['pixels'], 128 MiB" in message
-    assert "a read before a write" in message
+    assert "an older buffer that is still in use" in message
+    assert_in_place(wrap(add_then_sample), shapes(), KEY, STEP, donate_argnums=0)
 
 
-def test_a_copy_inside_a_scan():
-    def run(cycle, buffer, keys):
-        return jax.lax.scan(lambda buffer, key: cycle(buffer, key, STEP), buffer, keys)
-
-    arguments = shapes(), jax.random.split(KEY, 4)
-    message = failure(functools.partial(run, sample_then_add), *arguments, donate_argnums=0)
-    assert "a read before a write" in message
-    assert_in_place(functools.partial(run, add_then_sample), *arguments, donate_argnums=0)
+@pytest.mark.parametrize("cycle", [sample_then_add, scanned(sample_then_add)])
+def test_a_read_before_a_write_fails_exactly_when_xla_makes_room_for_a_copy(cycle):
+    # JAX 0.10.2 copies here, and 0.12.2 orders the read itself.
+    jitted = jax.jit(cycle, donate_argnums=0)
+    spare = jitted.lower(shapes(), KEY, STEP).compile().memory_analysis().temp_size_in_bytes
+    if spare < 2**20:
+        assert_in_place(jitted, shapes(), KEY, STEP)
+    else:
+        message = failure(jitted, shapes(), KEY, STEP)
+        assert "obs['pixels'], 128 MiB" in message
+        assert "a read before a write" in message
 
 
 def test_cond_under_vmap():
@@ -76,11 +96,14 @@ def test_cond_under_vmap():
 
 
 def test_names_only_the_leaf_that_is_copied():
-    def reads_actions_early(buffer, index, transition):
-        return jrp.add(buffer, transition), jrp.transitions(buffer, index).action
+    def reads_old_actions(buffer, index, transition):
+        newer = jrp.add(buffer, transition)
+        shift = jrp.transitions(newer, index).action.argmax()
+        index = jax.tree.map(lambda leaf: jnp.roll(leaf, shift), index)
+        return newer, jrp.transitions(buffer, index).action
 
     index = jax.eval_shape(lambda buffer: jrp.draw(buffer, KEY, 8), shapes())
-    message = failure(reads_actions_early, shapes(), index, STEP, donate_argnums=0)
+    message = failure(reads_old_actions, shapes(), index, STEP, donate_argnums=0)
     assert "action, 24 MiB" in message
     assert "obs" not in message
 
@@ -93,7 +116,7 @@ def test_nested_keyword_static_and_unused_arguments():
 
     state = {"params": jax.ShapeDtypeStruct((2**20 + 1, 6), jnp.float32), "replay": shapes()}
     assert_in_place(train, add_then_sample, jnp.ones(3), None, state=state)
-    message = failure(train, sample_then_add, jnp.ones(3), None, state=state)
+    message = failure(train, add_then_sample_the_old, jnp.ones(3), None, state=state)
     assert "kwargs['state']['replay']: priority tree[0], 4 MiB" in message
 
 
