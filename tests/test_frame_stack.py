@@ -50,6 +50,7 @@ def test_layout_matches_numpy(axis, concatenate):
     ("frames", "stacks"),
     [
         (None, [1, 2, 3, 7]),
+        (jrp.FrameStack(1), [[1], [2], [3], [7]]),
         (jrp.FrameStack(3), [[0, 0, 1], [0, 1, 2], [1, 2, 3], [0, 0, 7]]),
         (jrp.FrameStack(2, axis=-1, padding="repeat"), [[1, 1], [1, 2], [2, 3], [7, 7]]),
     ],

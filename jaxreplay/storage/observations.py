@@ -15,8 +15,6 @@ from jaxreplay.storage.matching import same_observation
 from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import count_at_most, has_wide_rows
 
-_MOST_GATHERS = 8  # for one stack
-
 
 def window_for(length: int, min_episode_length: int) -> int:
     """The most slots that `length` consecutive transitions take, partial episodes included."""
@@ -112,11 +110,11 @@ class Observations(struct.PyTreeNode):
             if stack is None or not stacked:
                 return frames.read(env, jnp.where(valid, slot, self.slots), lazily)
             slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
-            if lazily or not has_wide_rows(items) or stack.size > _MOST_GATHERS:
+            if lazily or not has_wide_rows(items) or stack.size == 1:
                 return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
-            # XLA fuses only a gather with one user, so a second use of one frame costs no others.
-            each = [frames.read(env, one) for one in jnp.unstack(slots, axis=-1)]
-            return arrange(stack, jnp.stack(each, slot.ndim), slot.ndim)
+            # XLA fuses only a gather with one user, and the newest frame often has a second.
+            parts = [frames.read(env, part) for part in jnp.split(slots, [stack.size - 1], axis=-1)]
+            return arrange(stack, jnp.concatenate(parts, slot.ndim), slot.ndim)
 
         chosen = stacked_leaves(self.frame_stack, self.frames.spec)
         return jax.tree.map(read_leaf, self.frames.items, chosen)
