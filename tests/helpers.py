@@ -90,3 +90,7 @@ def assert_frequencies(counts, probabilities):
     freedom = max(len(expected) - 1, 1)
     spread = 2 / (9 * freedom)  # Wilson and Hilferty's approximation of the quantile
     assert statistic < freedom * (1 - spread + 4.75 * math.sqrt(spread)) ** 3
+
+
+def temporary_bytes(jitted, *args):
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes

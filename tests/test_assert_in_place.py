@@ -6,7 +6,7 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.testing import assert_in_place
-from tests.helpers import KEY, step
+from tests.helpers import KEY, step, temporary_bytes
 from tests.scripts import stack
 
 pytestmark = pytest.mark.slow
@@ -71,8 +71,7 @@ def test_an_older_buffer_still_in_use(wrap):
 def test_a_read_before_a_write_fails_exactly_when_xla_makes_room_for_a_copy(cycle):
     # JAX 0.10.2 copies here, and 0.12.2 orders the read itself.
     jitted = jax.jit(cycle, donate_argnums=0)
-    spare = jitted.lower(shapes(), KEY, STEP).compile().memory_analysis().temp_size_in_bytes
-    if spare < 2**20:
+    if temporary_bytes(jitted, shapes(), KEY, STEP) < 2**20:
         assert_in_place(jitted, shapes(), KEY, STEP)
     else:
         message = failure(jitted, shapes(), KEY, STEP)

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxreplay as jrp
-from tests.helpers import KEY, step
+from tests.helpers import KEY, step, temporary_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -125,10 +125,6 @@ def prepare(cycle, transformations, capacity, options, init=jrp.init, example=EX
         buffer = jax.eval_shape(lambda b: batched(b, 3), buffer)
         inputs, cycle = batched(inputs, 3), jax.vmap(cycle)
     return jax.jit(cycle, donate_argnums=0), buffer, inputs
-
-
-def temporary_bytes(jitted, *args):
-    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("transformations", ["alone", "scan", "vmap", "vmap of scan"])
