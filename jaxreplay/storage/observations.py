@@ -87,7 +87,7 @@ class Observations(struct.PyTreeNode):
         obs_slot = wrap.backward(next_slot, 1, self.slots)
         writes = [(Slots(obs_slot, begins), obs), (Slots(next_slot, where), next_obs)]
         if len(where) == 1:
-            # JAX 0.12 makes one kernel of a loop only if its scatters span few enough bytes.
+            # JAX 0.12.1 makes one kernel of a loop only if its scatters span few enough bytes.
             writes = [jax.tree.map(lambda *both: jnp.concatenate(both), *writes)]
         frames = self.frames
         for at, items in writes:
