@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import importlib
+import os
 from collections.abc import Iterator
 
 import jax
@@ -9,6 +10,8 @@ import pytest
 
 import jaxreplay
 
+# The first test process would otherwise take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 # Compiling takes most of the tests' time. This skips LLVM's passes, and none of XLA's.
 jax.config.update("jax_disable_most_optimizations", True)

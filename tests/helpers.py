@@ -69,6 +69,11 @@ def contents(buffer, **options):
     return jax.device_get(jrp.transitions(buffer, held(buffer), **options))
 
 
+def devices(count):
+    """The default backend's first devices, or the CPU's where it has too few, as with one GPU."""
+    return jax.devices(None if jax.device_count() >= count else "cpu")[:count]
+
+
 def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

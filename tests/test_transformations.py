@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
-from tests.helpers import KEY, PLAIN, pick
+from tests.helpers import KEY, PLAIN, devices, pick
 from tests.scripts import IN_THE_LOG, Setup, recorded, stack
 
 pytestmark = pytest.mark.slow
@@ -72,9 +72,7 @@ def test_scan(one_by_one):
 
 
 def test_shard_map(one_by_one):
-    if jax.device_count() < 2:
-        pytest.skip("needs two devices")
-    mesh, spec = Mesh(np.array(jax.devices()[:2]), "agents"), PartitionSpec("agents")
+    mesh, spec = Mesh(np.array(devices(2)), "agents"), PartitionSpec("agents")
     sharded = jax.shard_map(jax.vmap(use_everything), mesh=mesh, in_specs=spec, out_specs=spec)
     result = jax.jit(sharded)(stack(DATA), KEYS, GAMMAS)
     chex.assert_trees_all_equal(jax.device_get(result), one_by_one)

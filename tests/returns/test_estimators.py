@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
-from tests.helpers import contents
+from tests.helpers import contents, devices
 from tests.returns import reference
 
 FRACTIONS = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
@@ -146,7 +146,7 @@ def test_vmap_scan_and_shard_map_over_environments():
     columns, expected = [array.T for array in ROLLOUT], [each.T for each in estimate(*ROLLOUT)]
     assert_close(jax.vmap(estimate)(*columns), expected)
     assert_close(jax.lax.map(lambda column: estimate(*column), columns), expected)
-    mesh, spec = Mesh(np.array(jax.devices()[:2]), "envs"), PartitionSpec(None, "envs")
+    mesh, spec = Mesh(np.array(devices(2)), "envs"), PartitionSpec(None, "envs")
     sharded = jax.jit(jax.shard_map(estimate, mesh=mesh, in_specs=spec, out_specs=spec))
     assert_close(sharded(*ROLLOUT), estimate(*ROLLOUT))
 

@@ -9,7 +9,7 @@ from tests.helpers import KEY, PLAIN, step
 
 
 def test_prefetched_batches_and_late_updates(tmp_path):
-    learner, home = jax.devices()[1:3]
+    learner, home = jax.devices()[-1], jax.devices("cpu")[2]
     buffer = jrp.init(step(0, 0), 3, priority=PLAIN, device=home)
     priorities = {}
 

@@ -18,6 +18,7 @@ import numpy as np
 import jaxreplay as jrp
 
 address, me, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
     address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate"

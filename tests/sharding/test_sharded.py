@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 import jaxreplay as jrp
-from tests.helpers import KEY, PLAIN, assert_frequencies, pick, step
+from tests.helpers import KEY, PLAIN, assert_frequencies, devices, pick, step
 from tests.scripts import IN_THE_LOG, Setup, recorded
 
 pytestmark = pytest.mark.slow
@@ -20,10 +20,10 @@ SETUP = Setup(64, 8, min_episode_length=4, stack=2)
 STEPS, MASK, MODEL = recorded(SETUP, seed=0, steps=20)
 
 
-def over(devices, explicit=False):
+def over(count, explicit=False):
     if explicit:
-        return NamedSharding(jax.make_mesh((devices,), ("envs",)), ENVS)
-    return NamedSharding(Mesh(np.array(jax.devices()[:devices]), "envs"), ENVS)
+        return NamedSharding(jax.make_mesh((count,), ("envs",), devices=devices(count)), ENVS)
+    return NamedSharding(Mesh(np.array(devices(count)), "envs"), ENVS)
 
 
 def filled(device):
@@ -202,10 +202,10 @@ def test_statistics_of_sharded_arrays(explicit):
     chex.assert_trees_all_close(jax.device_get(spread), statistics(values), atol=1e-5)
 
 
-@pytest.mark.parametrize("devices", [None, 2, 4])
-def test_a_checkpoint_loads_onto_other_devices(devices, tmp_path):
-    jrp.save(tmp_path, filled(over(4 if devices != 4 else 2)))
-    device = devices and over(devices)
+@pytest.mark.parametrize("count", [None, 2, 4])
+def test_a_checkpoint_loads_onto_other_devices(count, tmp_path):
+    jrp.save(tmp_path, filled(over(4 if count != 4 else 2)))
+    device = count and over(count)
     loaded, expected = jrp.load(tmp_path, device=device), filled(device)
 
     def go_on(buffer):

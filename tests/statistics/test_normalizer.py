@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
-from tests.helpers import KEY, pick
+from tests.helpers import KEY, devices, pick
 
 EXAMPLE = {"x": np.zeros(3), "pixel": np.uint8(0)}
 
@@ -104,7 +104,7 @@ def test_across_a_mapped_axis():
             twice = twice.update(batch, mask=mask, axis_name="envs")
         return start.update(batch, mask=mask).merge_across("envs"), twice
 
-    mesh, spec = Mesh(np.array(jax.devices()[:2]), "envs"), PartitionSpec("envs")
+    mesh, spec = Mesh(np.array(devices(2)), "envs"), PartitionSpec("envs")
     for mapped in (
         jax.vmap(both_ways, axis_name="envs", out_axes=None),
         jax.jit(jax.shard_map(both_ways, mesh=mesh, in_specs=spec, out_specs=PartitionSpec())),

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxreplay as jrp
+from tests.helpers import devices
 
 RNG = np.random.default_rng(0)
 VALUES, VALID = RNG.normal(size=(6, 4)).astype(np.float32), RNG.random((6, 4)) < 0.7
@@ -43,7 +44,7 @@ def test_pools_across_a_mapped_axis():
         return jrp.standardize(values, valid, axis_name="envs")
 
     valid = VALID & (np.arange(6) > 2)[:, None]  # so that one device has nothing
-    mesh, spec = Mesh(np.array(jax.devices()[:2]), "envs"), PartitionSpec("envs")
+    mesh, spec = Mesh(np.array(devices(2)), "envs"), PartitionSpec("envs")
     for mapped in (
         jax.vmap(across, axis_name="envs"),
         jax.jit(jax.shard_map(across, mesh=mesh, in_specs=spec, out_specs=spec)),
