@@ -1,0 +1,101 @@
+"""The values that each release saved in `release-<version>.zip`, made with public names alone.
+
+`python -m tests.io.released FILE` writes such an archive. Never change one that exists.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as orbax
+
+import jaxreplay as jrp
+
+PRIORITY = jrp.Prioritized(alpha=1.0, epsilon=0.5)
+
+
+def steps(start, stop):
+    """Two environments. Both end episodes in both ways, and the second has breaks."""
+    t, env = np.meshgrid(np.arange(start, stop), [0, 1], indexing="ij")
+    terminated, truncated = (t + env) % 7 == 6, (t + 2 * env) % 11 == 10
+    jumps = terminated | truncated | ((t % 13 == 4) & (env == 1))
+    obs = (100 * env + t)[..., None] + np.arange(3, dtype=np.float32) / 4
+    next_obs = obs + np.where(jumps, 0.5, 1)[..., None]
+    return jrp.Transition(obs, 100 * env + t, t / 2, terminated, truncated, next_obs)
+
+
+def rich_steps(start, stop):
+    plain = steps(start, stop)
+
+    def observation(obs):
+        frame = (2 * obs[..., None] + np.arange(2)).astype(np.int32).astype(np.uint8)
+        return {"frame": frame, "speed": obs[..., 0].astype(jnp.bfloat16)}
+
+    extras = {"logp": -plain.reward, "legal": [plain.obs % 2 < 1]}
+    return plain.replace(
+        obs=observation(plain.obs), next_obs=observation(plain.next_obs), extras=extras
+    )
+
+
+def ring_items(start, stop):
+    number = steps(start, stop).action
+    return {
+        "number": number,
+        "float8": (number % 8).astype(jnp.float8_e4m3fn),
+        "int4": np.stack([number % 16 - 8] * 3, -1).astype(jnp.int4),
+    }
+
+
+def _filled(init, data, capacity, **options):
+    store = init(jax.tree.map(lambda x: x[0, 0], data), capacity, num_envs=2, **options)
+    priority = steps(0, 50).action % 5 if "priority" in options else None
+    return jrp.extend(store, data, priority=priority)
+
+
+def plain():
+    return _filled(jrp.init, steps(0, 50), 16)
+
+
+def rich():
+    options = {"frame_stack": jrp.FrameStack(3), "starts": jrp.Starts(2), "min_episode_length": 9}
+    return _filled(jrp.init, rich_steps(0, 50), 72, priority=PRIORITY, **options)
+
+
+def rich_from_a_gpu():
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        return rich()
+
+
+def ring():
+    return _filled(jrp.init_ring, ring_items(0, 50), 40, priority=PRIORITY)
+
+
+def normalizer():
+    return jrp.Normalizer.init({"x": np.zeros(2)}).update({"x": np.array([[1, 10], [3, 30]])})
+
+
+VALUES = {make.__name__: make for make in (plain, rich, rich_from_a_gpu, ring, normalizer)}
+
+
+def write(archive):
+    state = {"step": 50, "replay": {name: make() for name, make in VALUES.items()}}
+    with tempfile.TemporaryDirectory() as folder, orbax.StandardCheckpointer() as checkpointer:
+        root = Path(folder)
+        for name, value in state["replay"].items():
+            jrp.save(root / "save" / name, value)
+        (root / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
+        checkpointer.save(root / "orbax", state)
+        checkpointer.wait_until_finished()
+        for note in root.rglob("commit_success.txt"):
+            note.write_text("")  # it holds only the path it was written to
+        shutil.make_archive(archive.removesuffix(".zip"), "zip", root)
+
+
+if __name__ == "__main__":
+    write(sys.argv[1])
