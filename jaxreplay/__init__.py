@@ -4,6 +4,7 @@ from jaxreplay import datasets, envs, testing
 from jaxreplay.buffer import init
 from jaxreplay.frame_stack import FrameStack
 from jaxreplay.io.checkpoints import load, save
+from jaxreplay.io.upgrading import upgrade
 from jaxreplay.mixing import sample_mixed
 from jaxreplay.ordering import finish_reads
 from jaxreplay.prioritized import Prioritized
@@ -82,6 +83,7 @@ __all__ = [
     "transitions",
     "update_extras",
     "update_priorities",
+    "upgrade",
     "validation_split",
     "vtrace",
 ]

@@ -14,11 +14,10 @@ from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.starts import Starts
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.layout import layout_key
+from jaxreplay.storage.layout import Layout, name_contents
 from jaxreplay.storage.observations import Observations, slots_for, window_for
 from jaxreplay.storage.rows import MAX_STEP, Rows
 from jaxreplay.storage.state import Buffer, shared_parts
-from jaxreplay.storage.tree import fan_out_for
 
 
 def init(
@@ -70,18 +69,19 @@ def init(
     _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * own_envs)
     if starts is not None:
         _check_starts(starts, frame_stack, length, envs)
-    fan_out = fan_out_for(platform_of(device))
+    layout = Layout.for_platform(platform_of(device))
     if priority is not None:
-        priority = check_prioritized(priority, own_envs, length, fan_out)
-    layout = layout_key(spec, envs, length, window, frame_stack, starts)
+        priority = check_prioritized(priority, own_envs, length, layout.fan_out)
+    contents = name_contents(spec, envs, length, window, frame_stack, starts)
+    mark = layout.mark(contents, spec, priority is not None)
 
     def allocate(priority: Prioritized | None) -> Buffer:
         return Buffer(
-            **shared_parts(own_envs, length, layout, priority, fan_out, starts),
-            _rows=Rows.allocate(spec.reward, own_envs, length),
-            _observations=Observations.allocate(spec.obs, own_envs, window, frame_stack),
-            _action=Columns.allocate(spec.action, own_envs, length),
-            _extras=Columns.allocate(spec.extras, own_envs, length),
+            **shared_parts(own_envs, length, layout, mark, priority, starts),
+            _rows=Rows.allocate(spec.reward, own_envs, length, layout),
+            _observations=Observations.allocate(spec.obs, own_envs, window, frame_stack, layout),
+            _action=Columns.allocate(spec.action, own_envs, length, layout),
+            _extras=Columns.allocate(spec.extras, own_envs, length, layout),
             _episode_steps=jnp.zeros(own_envs, jnp.int32),
             _has_env_axis=num_envs is not None,
         )

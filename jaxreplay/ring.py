@@ -13,9 +13,8 @@ from jaxreplay.placement import check_device, place, platform_of
 from jaxreplay.prioritized import Prioritized
 from jaxreplay.records import Items, PyTree
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.layout import layout_key
+from jaxreplay.storage.layout import Layout, name_contents
 from jaxreplay.storage.state import Ring, check_store, shared_parts
-from jaxreplay.storage.tree import fan_out_for
 from jaxreplay.views.items import check_count, read_oldest
 from jaxreplay.writes import add_step
 from jaxreplay.xla import after
@@ -58,14 +57,15 @@ def init_ring(
             f"capacity {length * envs:,} needs {slots:,} slots, and an int32 index can address "
             f"2**31 - 1. Lower capacity."
         )
-    fan_out = fan_out_for(platform_of(device))
+    layout = Layout.for_platform(platform_of(device))
     if priority is not None:
-        priority = check_prioritized(priority, own_envs, length, fan_out)
+        priority = check_prioritized(priority, own_envs, length, layout.fan_out)
+    mark = layout.mark(name_contents(spec, envs, length), spec, priority is not None)
 
     def allocate(priority: Prioritized | None) -> Ring:
         return Ring(
-            **shared_parts(own_envs, length, layout_key(spec, envs, length), priority, fan_out),
-            _items=Columns.allocate(spec, own_envs, length),
+            **shared_parts(own_envs, length, layout, mark, priority),
+            _items=Columns.allocate(spec, own_envs, length, layout),
             _has_env_axis=num_envs is not None,
         )
 

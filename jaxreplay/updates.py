@@ -82,7 +82,7 @@ def _update_priorities(store: Store, index: Index, priority: jax.Array) -> Store
     at, finite = store._streams.locate(index), jnp.isfinite(priority)
     return store.replace(
         _priorities=store._priorities.update(at.env, at.slot, priority, at.live & finite),
-        _counts=_refuse(store, index, at.env, at.live & ~finite),
+        _counts=_refuse(store, index, at.live & ~finite),
     )
 
 
@@ -96,7 +96,7 @@ def _update_extras(buffer: Buffer, index: Index, extras: list[jax.Array | None])
     extras = jax.tree.unflatten(structure, arrays.cast(extras, specs))
     return buffer.replace(
         _extras=columns.write_at(address, extras),
-        _counts=_refuse(buffer, index, at.env, at.live & ~fits),
+        _counts=_refuse(buffer, index, at.live & ~fits),
     )
 
 
@@ -109,7 +109,8 @@ def _last_of_each(address: jax.Array) -> jax.Array:
     return winners.reshape(address.shape)
 
 
-def _refuse(store: Store, index: Index, env: jax.Array, refused: jax.Array) -> Counts:
+def _refuse(store: Store, index: Index, refused: jax.Array) -> Counts:
     refused |= store._streams.is_elsewhere(index)
-    per_env = jnp.zeros_like(store._streams.size).at[env].add(refused.astype(jnp.int32))
-    return store._counts.add(refused=per_env)
+    # Only the total is ever read, so the first environment takes them all.
+    first = store._streams.envs == 0
+    return store._counts.add(refused=jnp.where(first, refused.sum(dtype=jnp.int32), 0))

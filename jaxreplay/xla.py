@@ -1,6 +1,6 @@
 """Reads, writes and barriers in the forms that XLA compiles well: in place, and computed once."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,15 @@ import numpy as np
 
 from jaxreplay.records import PyTree
 
+# Rows, or rows and columns of one shape.
+Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
+
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _SHORT_ROW, _LONG_RUN = 256, 8  # in bytes, and in rows
 _WIDE_ROW = 1024  # in bytes
 _FEW = 32  # up to here, comparing with every value beats a binary search
+_FEW_PAIRS = 2**22  # the same for all comparisons together, on an accelerator
 _NOWHERE = np.array([-1, -1], np.int32)
 
 
@@ -23,6 +27,16 @@ def materialize(array: jax.Array) -> jax.Array:
     )
 
 
+def materialize_on_cpu(array: jax.Array) -> jax.Array:
+    """Where a CPU gains by `materialize`, and an accelerator would only launch one more kernel."""
+    return jax.lax.platform_dependent(array, cpu=_through_scatter, default=_unchanged)
+
+
+def materialize_on_accelerator(tree: PyTree) -> PyTree:
+    """Has a GPU or TPU finish all of `tree` before it uses any of it."""
+    return jax.lax.platform_dependent(tree, cpu=_unchanged, default=jax.lax.optimization_barrier)
+
+
 def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
     """`jnp.where` by leading axes. Unlike multiplying by 0, it lets no unchosen NaN through."""
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
@@ -30,8 +44,19 @@ def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> 
 
 def count_at_most(ascending: jax.Array, limit: jax.Array) -> jax.Array:
     """How many values are at most each `limit`."""
-    method = "compare_all" if len(ascending) <= _FEW else "scan_unrolled"
-    return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
+
+    def search(method: str = "scan_unrolled") -> jax.Array:
+        return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
+
+    def compare_in_one_kernel() -> jax.Array:
+        values = jnp.expand_dims(ascending, range(limit.ndim))
+        return (values <= limit[..., None]).sum(-1, jnp.int32)
+
+    if len(ascending) <= _FEW:
+        return search("compare_all")
+    if len(ascending) * limit.size > _FEW_PAIRS:
+        return search()
+    return jax.lax.platform_dependent(cpu=search, default=compare_in_one_kernel)
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -42,8 +67,9 @@ def take(array: jax.Array, rows: jax.Array) -> jax.Array:
     item = array.shape[1:]
     # This is the form that XLA brings gathers to, so it adds no reshape to fuse with.
     axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
-    taken = jax.lax.gather(array, materialize(rows.reshape(-1, 1)), axes, (1, *item), mode="clip")
-    return materialize(taken).reshape(rows.shape + item)
+    starts = materialize_on_cpu(rows.reshape(-1, 1))
+    taken = jax.lax.gather(array, starts, axes, (1, *item), mode="clip")
+    return materialize_on_cpu(taken).reshape(rows.shape + item)
 
 
 def take_lazily(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -51,7 +77,7 @@ def take_lazily(array: jax.Array, rows: jax.Array) -> jax.Array:
 
     For runs of adjacent rows, where cache misses are few, that spares a pass over memory.
     """
-    return array.at[materialize(rows)].get(**_IN_RANGE)
+    return array.at[materialize_on_cpu(rows)].get(**_IN_RANGE)
 
 
 def has_wide_rows(array: jax.Array) -> bool:
@@ -74,35 +100,29 @@ def after_prefetch(tree: PyTree, arrays: PyTree, rows: jax.Array) -> PyTree:
         firsts = [x.at[by_run, *[0] * (x.ndim - 1)].get(**_IN_RANGE) for x in short]
         return after(tree, [materialize(first) for first in firsts])
 
-    return jax.lax.platform_dependent(tree, cpu=touch, default=lambda tree: tree)
+    return jax.lax.platform_dependent(tree, cpu=touch, default=_unchanged)
 
 
 def put(
-    array: jax.Array,
-    rows: jax.Array,
-    values: jax.Array,
-    columns: jax.Array | int | None = None,
-    how: Literal["set", "add", "max"] = "set",
+    array: jax.Array, rows: Where, values: jax.Array, how: Literal["set", "add", "max"] = "set"
 ) -> jax.Array:
-    """Writes `values` to `array[rows]`, or `array[rows, columns]`, dropping negative rows.
+    """Writes `values` to `array[rows]`, dropping negative rows.
 
     A dropped write stays in place under `vmap`, where `lax.cond` would copy.
     """
-    at = [rows] if columns is None else [rows, jnp.broadcast_to(columns, rows.shape)]
-    at = [index.ravel() for index in at]
-    values = values.reshape(rows.size, *values.shape[rows.ndim :])
-    if rows.size == 1:
+    at = rows if isinstance(rows, tuple) else (rows,)
+    values = values.reshape(at[0].size, *values.shape[at[0].ndim :])
+    at = tuple(index.ravel() for index in at)
+    if len(values) == 1:
         # XLA turns a one-row scatter into a read and a write, and then copies the whole array.
-        at = [jnp.pad(index, (0, 1), constant_values=-1) for index in at]
+        at = tuple(jnp.pad(index, (0, 1), constant_values=-1) for index in at)
         values = jnp.concatenate([values, values])
-    return getattr(array.at[tuple(at)], how)(values, **_DROP)
+    return getattr(array.at[at], how)(values, **_DROP)
 
 
-def put_largest(
-    array: jax.Array, rows: jax.Array, values: jax.Array, columns: jax.Array | None = None
-) -> jax.Array:
+def put_largest(array: jax.Array, rows: Where, values: jax.Array) -> jax.Array:
     """Like `put`, for values of at least 0. Of duplicates the largest wins, on every backend."""
-    return put(put(array, rows, jnp.zeros_like(values), columns), rows, values, columns, "max")
+    return put(put(array, rows, jnp.zeros_like(values)), rows, values, "max")
 
 
 def after(tree: PyTree, earlier: PyTree) -> PyTree:
@@ -110,10 +130,22 @@ def after(tree: PyTree, earlier: PyTree) -> PyTree:
     arrays = [array for array in jax.tree.leaves(earlier) if array.size]
     if not arrays:
         return tree
+    return jax.lax.platform_dependent(tree, arrays, cpu=_after_probing, default=_after_barrier)
+
+
+def _after_barrier(tree: PyTree, arrays: list[jax.Array]) -> PyTree:
+    return jax.lax.optimization_barrier((tree, arrays))[0]
+
+
+def _after_probing(tree: PyTree, arrays: list[jax.Array]) -> PyTree:
     probes = [array[(0,) * array.ndim] == jnp.zeros((), array.dtype) for array in arrays]
     # Either way these rows are out of range, but XLA cannot know it.
-    nowhere = materialize(jnp.where(jnp.stack(probes).any(), _NOWHERE, _NOWHERE - 1))
+    nowhere = _through_scatter(jnp.where(jnp.stack(probes).any(), _NOWHERE, _NOWHERE - 1))
     return jax.tree.map(lambda array: _write_nothing(array, nowhere), tree)
+
+
+def _unchanged(tree: PyTree) -> PyTree:
+    return tree
 
 
 def _through_scatter(array: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage.tree import fan_out_for
 from tests import test_against_model, test_transformations
 from tests.helpers import KEY, PLAIN, contents, step, with_priorities
 from tests.returns import reference, test_estimators
@@ -42,7 +41,7 @@ class TestOnTheCpu:
     def test_returns_have_no_loop_and_the_tree_is_wide(self):
         gae = jax.jit(lambda *series: jrp.compute_gae(*series, gamma=0.9, lam=0.9))
         assert "while" not in gae.lower(*test_estimators.ROLLOUT).as_text()
-        assert fan_out(with_priorities([1])) == fan_out_for("gpu") > fan_out_for("cpu")
+        assert fan_out(with_priorities([1])) == 32
 
     @pytest.mark.parametrize(
         "check",
@@ -76,7 +75,7 @@ class TestOnTheCpu:
 def test_a_named_device_decides_the_trees_width():
     with wide_trees():
         on_the_host = jrp.init(step(0, 0), 100, priority=PLAIN, device=jax.devices("cpu")[0])
-    assert fan_out(on_the_host) == fan_out_for("cpu")
+    assert fan_out(on_the_host) == 8
 
 
 def test_a_checkpoint_moves_between_widths(tmp_path):

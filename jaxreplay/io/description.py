@@ -35,9 +35,13 @@ def example_of(value: Saved) -> PyTree:
     return one.mean if isinstance(one, Normalizer) else item_spec(one)
 
 
-def describe(name: str, value: Any) -> Json:
+def check_saveable(name: str, value: Any) -> None:
     if not isinstance(value, Saved):
         raise TypeError(f"{name} must be a Buffer, Ring or Normalizer, got {type(value).__name__}.")
+
+
+def describe(name: str, value: Any) -> Json:
+    check_saveable(name, value)
     options: Json
     kind, options = "normalizer", {}
     if not isinstance(value, Normalizer):

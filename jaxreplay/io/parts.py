@@ -13,6 +13,7 @@ from jaxreplay.optional import require
 
 Table: TypeAlias = dict[str, Any]  # arrays with one row for each entry
 
+_NOT_IN_ZARR = ("float8_e4m3", "uint2", "uint4")  # written as their bytes
 _ORBAX_NOTE = "commit_success.txt"  # holds no data, only the path it was written to
 
 
@@ -20,7 +21,11 @@ def write(folder: Path, name: str, columns: Table) -> Json:
     """Returns the part's entry in the manifest."""
     orbax, checkpointer = _orbax()
     columns = {key: np.ascontiguousarray(column) for key, column in columns.items()}
-    filled = {key: column for key, column in columns.items() if column.size}  # Orbax refuses others
+    filled = {
+        key: column.view(np.uint8) if column.dtype.name in _NOT_IN_ZARR else column
+        for key, column in columns.items()
+        if column.size  # Orbax refuses others
+    }
     try:
         checkpointer.save(folder / name, orbax.args.PyTreeSave(filled))
     except ValueError as error:  # how TensorStore reports a full disk
@@ -43,8 +48,9 @@ def read(folder: Path, part: Json) -> Table:
     orbax, checkpointer = _orbax()
     stored = checkpointer.restore(folder, orbax.args.PyTreeRestore())
     return {
-        key: np.zeros(x["shape"], jnp.dtype(x["dtype"])) if 0 in x["shape"] else stored[key]
+        key: np.zeros(x["shape"], dtype) if 0 in x["shape"] else stored[key].view(dtype)
         for key, x in part["columns"].items()
+        for dtype in [jnp.dtype(x["dtype"])]
     }
 
 

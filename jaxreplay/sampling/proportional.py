@@ -15,7 +15,7 @@ from jaxreplay.shards import Across
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Store, drawable
 from jaxreplay.storage.tree import SumTree, running_sums
-from jaxreplay.xla import materialize, take
+from jaxreplay.xla import materialize_on_accelerator, materialize_on_cpu, take
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 
@@ -83,17 +83,16 @@ def _draw_leaves(
         high=(stratum + 1).astype(jnp.float32) / strata,
     )
 
-    def descend_through(at: _Descent, levels: Sequence[jax.Array]) -> _Descent:
-        for level in levels:
-            masses = take(level, at.node) if len(level) > 1 else jnp.repeat(level, rows, axis=0)
-            at = _descend(at, masses, open_fraction(expand(next(seeds), rows)))
-        return at
+    def descend(at: _Descent, masses: jax.Array) -> _Descent:
+        return _descend(at, masses, open_fraction(expand(next(seeds), rows)))
 
-    at = descend_through(at, crown)
+    for level in crown:
+        at = descend(at, take(level, at.node) if len(level) > 1 else jnp.repeat(level, rows, 0))
     if roots > 1:
         padding = (crown[-1].size - len(tree.top)) // roots
         at = at._replace(node=at.node - root * padding)
-    at = descend_through(at, tree.levels[::-1])
+    for height in reversed(range(len(tree.levels))):
+        at = descend(at, tree.children(height, at.node))
     return at.node.reshape(shape), at.mass.reshape(shape), totals, root.reshape(shape)
 
 
@@ -112,12 +111,15 @@ def _descend(at: _Descent, masses: jax.Array, fraction: jax.Array) -> _Descent:
     for k in range(1, fan_out):
         child = jnp.where((ends[k] > starts[k]) & (starts[k] - low <= reach), k, child)
     # Left to itself, XLA would repeat the search for each use, in every level below.
-    node = materialize(at.node * fan_out + child)
+    node = materialize_on_cpu(at.node * fan_out + child)
 
     def of_child(values: Sequence[jax.Array]) -> jax.Array:
         return jax.lax.select_n(node & (fan_out - 1), *values)
 
     start = of_child(starts)
     width = jnp.maximum(of_child(ends) - start, _FLOAT32.tiny)
-    low, high = (materialize(jnp.clip((bound - start) / width, 0, 1)) for bound in (low, high))
-    return _Descent(node, of_child(jnp.unstack(masses, axis=1)), low, high)
+    low, high = (
+        materialize_on_cpu(jnp.clip((bound - start) / width, 0, 1)) for bound in (low, high)
+    )
+    mass = of_child(jnp.unstack(masses, axis=1))
+    return materialize_on_accelerator(_Descent(node, mass, low, high))

@@ -7,14 +7,17 @@ from jaxreplay.records import Draw, Index
 from jaxreplay.sampling.bits import random_below
 from jaxreplay.sampling.candidates import Candidates, share_rows
 from jaxreplay.shards import Across
-from jaxreplay.xla import materialize
+from jaxreplay.xla import materialize_on_cpu
 
 
 def draw_uniform(
     candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
 ) -> Draw:
     total = candidates.total()
-    number, size = materialize(random_below(key, shape, total)), jnp.broadcast_to(total, shape)
+    number, size = (
+        materialize_on_cpu(random_below(key, shape, total)),
+        jnp.broadcast_to(total, shape),
+    )
     return _weighted(candidates.index(number, size > 0), size, total[None], normalize, shards)
 
 
@@ -24,7 +27,7 @@ def draw_uniform_per_env(
     sizes = candidates.sizes
     env = share_rows(shape, len(sizes))[0].reshape(shape)
     size = sizes[env]
-    rank = materialize(random_below(key, shape, size))
+    rank = materialize_on_cpu(random_below(key, shape, size))
     return _weighted(candidates.index_in(env, rank, size > 0), size, sizes, normalize, shards)
 
 

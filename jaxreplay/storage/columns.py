@@ -1,18 +1,22 @@
 """One ring of items per environment."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.records import PyTree
+from jaxreplay.storage.dtypes import decode, encode
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.packing import Natural
 from jaxreplay.storage.streams import Slots
-from jaxreplay.xla import has_wide_rows, put, take, take_lazily
+from jaxreplay.xla import after_prefetch
 
 
 class Columns(struct.PyTreeNode):
-    """The environments' rings, end to end in leaves of shape `[num_envs * (length + 1), ...]`.
+    """The environments' rings of `length + 1` slots, end to end in one array for each leaf.
 
     Each ring's last slot, `length`, is blank: it is never written. Invalid rows and zero padding
     are read from it, which spares a pass over the batch.
@@ -20,15 +24,23 @@ class Columns(struct.PyTreeNode):
 
     items: PyTree
     length: int = struct.field(pytree_node=False)
+    packings: tuple[Natural, ...] = struct.field(pytree_node=False)  # one for each leaf
 
     @classmethod
-    def allocate(cls, spec: PyTree, num_envs: int, length: int) -> Self:
-        rows = num_envs * (length + 1)
-        return cls(jax.tree.map(lambda s: jnp.zeros((rows, *s.shape), s.dtype), spec), length)
+    def allocate(cls, spec: PyTree, num_envs: int, length: int, layout: Layout) -> Self:
+        leaves, structure = jax.tree.flatten(spec)
+        packings = tuple(layout.packing(leaf, num_envs, length + 1) for leaf in leaves)
+        items = jax.tree.unflatten(structure, [each.zeros(num_envs) for each in packings])
+        return cls(items, length, packings)
 
     @property
     def spec(self) -> PyTree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.items)
+        return self.map(lambda packing, _: packing.spec)
+
+    def map(self, function: Callable[..., Any], *trees: PyTree) -> PyTree:
+        """Maps `function(packing, array, *leaves)` over the leaves."""
+        packings = iter(self.packings)
+        return jax.tree.map(lambda *leaves: function(next(packings), *leaves), self.items, *trees)
 
     def address(self, env: jax.Array, slot: jax.Array) -> jax.Array:
         """`slot` may have more trailing axes than `env`."""
@@ -41,17 +53,23 @@ class Columns(struct.PyTreeNode):
 
     def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> PyTree:
         address = self.address(env, slot)
-        return jax.tree.map(
-            lambda x: (take_lazily if lazily or has_wide_rows(x) else take)(x, address), self.items
+        return self.map(
+            lambda packing, array: decode(packing.read(array, address, lazily), packing.spec.dtype)
         )
+
+    def prefetched(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """Returns `slot`, `[time, ...]`, once a CPU has these runs of items in its cache."""
+        pairs = zip(self.packings, jax.tree.leaves(self.items), strict=True)
+        in_rows = [array for packing, array in pairs if type(packing) is Natural]
+        return after_prefetch(slot, in_rows, self.address(env, slot))
 
     def write(self, at: Slots, items: PyTree) -> Self:
         return self.write_at(self.write_address(at), items)
 
     def write_at(self, address: jax.Array, items: PyTree) -> Self:
         """Writes at distinct addresses, dropping negative ones. A None keeps what is there."""
-        return self.replace(
-            items=jax.tree.map(
-                lambda old, new: old if new is None else put(old, address, new), self.items, items
-            )
-        )
+
+        def write_leaf(packing: Natural, array: jax.Array, new: jax.Array | None) -> jax.Array:
+            return array if new is None else packing.write(array, address, encode(new))
+
+        return self.replace(items=self.map(write_leaf, items))

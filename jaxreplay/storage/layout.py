@@ -1,18 +1,76 @@
-"""A mark that keeps raw state from being restored into a buffer that would misread it."""
+"""How a store's arrays are shaped for its platform, and a mark of that in its raw state.
 
+This is the one place that decides it. A store keeps its layout wherever it is moved, and every
+layout gives the same results on every platform.
+"""
+
+import dataclasses
+import re
 import zlib
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 
 import jax
 
+from jaxreplay.checks.options import INT32_MAX
 from jaxreplay.records import PyTree
+from jaxreplay.storage.dtypes import stored_dtype
+from jaxreplay.storage.packing import Flat, Grouped, Natural, Padded
 
-# Raise this whenever an array of a buffer or ring changes its meaning.
+# Raise this whenever an array of every buffer or ring changes its meaning.
 _VERSION = 1
+_MOST_PADDING = 0.29  # of an item; a buffer stays within 1.3 times its size on a CPU
+# Orbax reports a key that it did not find, and nothing else of ours.
+_HINT = "_if_this_differs_use_jaxreplay_upgrade"
 
 
-def layout_key(spec: PyTree, num_envs: int, length: int, *options: Any) -> str:
-    """Flax and Orbax compare a state's keys, but not its static fields. So these go in a key."""
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    fan_out: int  # of the priority tree
+    in_lanes: bool  # whether every large array has one axis, or rows of whole tiles
+
+    @classmethod
+    def for_platform(cls, platform: str) -> Self:
+        # A CPU pays for every child in the tree, and an accelerator for every level's kernels.
+        # A TPU keeps an array transposed if its rows do not fill its tiles, and then converts
+        # all of it for each write.
+        return cls(fan_out=8 if platform == "cpu" else 32, in_lanes=platform == "tpu")
+
+    def packing(self, spec: jax.ShapeDtypeStruct, num_envs: int, slots: int) -> Natural:
+        """How to keep `slots` items like `spec` for each environment."""
+        padded = Padded(spec, slots)
+        if not self.in_lanes or not padded.width:
+            return Natural(spec, slots)
+        if padded.padding <= _MOST_PADDING * padded.width:
+            return padded
+        return (Flat if num_envs * slots * padded.width <= INT32_MAX else Grouped)(spec, slots)
+
+    def mark(self, contents: str, spec: PyTree, prioritized: bool) -> str:
+        """Flax and Orbax compare a state's keys, but not its static fields. So these go in a key.
+
+        What release 0.1 laid out in the same way has the same mark, and so restores directly.
+        """
+        as_bits = any(stored_dtype(x.dtype) != x.dtype for x in jax.tree.leaves(spec))
+        changes = "_lanes" * self.in_lanes + "_bits" * as_bits
+        return contents + f"_tree{self.fan_out}" * prioritized + changes + _HINT * bool(changes)
+
+
+def name_contents(spec: PyTree, num_envs: int, length: int, *options: Any) -> str:
+    """The first part of a mark: what a store holds, however it is laid out."""
     leaves = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(spec)]
     digest = zlib.crc32(repr((leaves, options)).encode())
     return f"v{_VERSION}_envs{num_envs}_room{length}_{digest:08x}"
+
+
+def read_mark(marks: Iterable[str]) -> dict[str, Any]:
+    """What the one key of a store's `_layout` says that it holds."""
+    [mark] = marks
+    found = re.match(rf"v{_VERSION}_envs(\d+)_room(\d+)_([0-9a-f]{{8}})(_tree)?", mark)
+    if found is None:
+        raise ValueError(f"its _layout is {mark!r}, of a later release. Install a newer jaxreplay.")
+    return {
+        "the number of environments": int(found[1]),
+        "the capacity of each environment": int(found[2]),
+        "having priorities": bool(found[4]),
+        "the checksum of the example's shapes and dtypes and of the other options": found[3],
+    }

@@ -11,7 +11,10 @@ from jaxreplay.frame_stack import FrameStack, arrange, stacked_leaves
 from jaxreplay.records import PyTree
 from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.dtypes import decode, encode
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.matching import same_observation
+from jaxreplay.storage.packing import Natural
 from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import count_at_most, has_wide_rows
 
@@ -51,10 +54,15 @@ class Observations(struct.PyTreeNode):
 
     @classmethod
     def allocate(
-        cls, spec: PyTree, num_envs: int, window: int, frame_stack: FrameStack | None
+        cls,
+        spec: PyTree,
+        num_envs: int,
+        window: int,
+        frame_stack: FrameStack | None,
+        layout: Layout,
     ) -> Self:
         return cls(
-            frames=Columns.allocate(spec, num_envs, slots_for(window, frame_stack)),
+            frames=Columns.allocate(spec, num_envs, slots_for(window, frame_stack), layout),
             newest_slot=jnp.zeros(num_envs, jnp.int32),
             newest=jax.tree.map(lambda s: jnp.zeros((num_envs, *s.shape), s.dtype), spec),
             window=window,
@@ -74,26 +82,29 @@ class Observations(struct.PyTreeNode):
         lasts = jnp.where(held, self.window - newer, INT32_MAX)
         return jax.vmap(count_at_most, 1, 1)(lasts, appended)
 
-    def append(
+    def find_beginnings(
         self, obs: PyTree, next_obs: PyTree, where: jax.Array, may_continue: jax.Array
-    ) -> tuple[Self, jax.Array, jax.Array]:
-        """Stores each step's `next_obs`, after its `obs` unless that continues the step before.
+    ) -> jax.Array:
+        """Which steps begin an episode, as their `obs` does not continue the step before."""
+        previous, _ = running.latest(next_obs, where, self.newest)
+        return where & ~(may_continue & same_observation(previous, obs, where.shape))
 
-        Also returns the slots of `obs`, and where it was stored, which begins an episode.
-        """
-        previous, newest = running.latest(next_obs, where, self.newest)
-        begins = where & ~(may_continue & same_observation(previous, obs, where.shape))
-        next_slot = wrap.forward(self.newest_slot[None], slots_taken(where, begins), self.slots)
-        obs_slot = wrap.backward(next_slot, 1, self.slots)
-        writes = [(Slots(obs_slot, begins), obs), (Slots(next_slot, where), next_obs)]
-        if len(where) == 1:
+    def next_slots(self, where: jax.Array, begins: jax.Array) -> jax.Array:
+        """Where each step's `next_obs` goes. Its `obs` is in the slot before."""
+        return wrap.forward(self.newest_slot[None], slots_taken(where, begins), self.slots)
+
+    def write(self, obs: PyTree, next_obs: PyTree, at: Slots, begins: jax.Array) -> Self:
+        """Stores each step's `next_obs` at its slot, and `obs` too where an episode begins."""
+        before = Slots(wrap.backward(at.slot, 1, self.slots), begins)
+        writes = [(before, jax.tree.map(encode, obs)), (at, jax.tree.map(encode, next_obs))]
+        if len(begins) == 1:
             # JAX 0.12.1 makes one kernel of a loop only if its scatters span few enough bytes.
             writes = [jax.tree.map(lambda *both: jnp.concatenate(both), *writes)]
         frames = self.frames
-        for at, items in writes:
-            frames = frames.write(at, items)
-        written = self.replace(frames=frames, newest_slot=next_slot[-1], newest=newest)
-        return written, obs_slot, begins
+        for slots, items in writes:
+            frames = frames.write(slots, items)
+        newest = running.latest(next_obs, at.where, self.newest)[1]
+        return self.replace(frames=frames, newest_slot=at.slot[-1], newest=newest)
 
     def read(
         self,
@@ -105,19 +116,26 @@ class Observations(struct.PyTreeNode):
     ) -> PyTree:
         """Reads the observations that come `step` steps into their episode; zeros if invalid."""
 
-        def read_leaf(items: jax.Array, stacked: bool) -> jax.Array:
-            frames, stack = Columns(items, self.slots), self.frame_stack
-            if stack is None or not stacked:
-                return frames.read(env, jnp.where(valid, slot, self.slots), lazily)
-            slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
-            if lazily or not has_wide_rows(items) or stack.size == 1:
-                return arrange(stack, frames.read(env, slots, lazily), slot.ndim)
-            # XLA fuses only a gather with one user, and the newest frame often has a second.
-            parts = [frames.read(env, part) for part in jnp.split(slots, [stack.size - 1], axis=-1)]
-            return arrange(stack, jnp.concatenate(parts, slot.ndim), slot.ndim)
+        def read_leaf(packing: Natural, array: jax.Array, stacked: bool) -> jax.Array:
+            def at(slots: jax.Array) -> jax.Array:
+                return packing.read(array, self.frames.address(env, slots), lazily)
 
-        chosen = stacked_leaves(self.frame_stack, self.frames.spec)
-        return jax.tree.map(read_leaf, self.frames.items, chosen)
+            def in_two_parts(slots: jax.Array) -> jax.Array:
+                # A CPU fuses only a gather with one user, and the newest frame often has a second.
+                parts = jnp.split(slots, [slots.shape[-1] - 1], axis=-1)
+                return jnp.concatenate([at(part) for part in parts], slot.ndim)
+
+            stack, dtype = self.frame_stack, packing.spec.dtype
+            if stack is None or not stacked:
+                return decode(at(jnp.where(valid, slot, self.slots)), dtype)
+            slots = self._stack_slots(stack, slot[..., None], step[..., None], valid[..., None])
+            if lazily or not has_wide_rows(array) or stack.size == 1:
+                frames = at(slots)
+            else:
+                frames = jax.lax.platform_dependent(slots, cpu=in_two_parts, default=at)
+            return decode(arrange(stack, frames, slot.ndim), dtype)
+
+        return self.frames.map(read_leaf, stacked_leaves(self.frame_stack, self.frames.spec))
 
     def _stack_slots(
         self, stack: FrameStack, slot: jax.Array, step: jax.Array, valid: jax.Array

@@ -10,6 +10,7 @@ from jaxreplay.prioritized import Prioritized
 from jaxreplay.shards import Across
 from jaxreplay.storage import running
 from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.streams import Slots
 from jaxreplay.storage.tree import SumTree
 from jaxreplay.xla import after, put_largest
@@ -25,9 +26,9 @@ class Gate(struct.PyTreeNode):
     eligible: Columns
 
     @classmethod
-    def allocate(cls, num_envs: int, length: int) -> Self:
+    def allocate(cls, num_envs: int, length: int, layout: Layout) -> Self:
         specs = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
-        return cls(*(Columns.allocate(spec, num_envs, length) for spec in specs))
+        return cls(*(Columns.allocate(spec, num_envs, length, layout) for spec in specs))
 
 
 class Priorities(struct.PyTreeNode):
@@ -41,13 +42,13 @@ class Priorities(struct.PyTreeNode):
 
     @classmethod
     def allocate(
-        cls, options: Prioritized, num_envs: int, length: int, fan_out: int, gated: bool
+        cls, options: Prioritized, num_envs: int, length: int, layout: Layout, gated: bool
     ) -> Self:
         values = options.alpha, options.epsilon, options.floor
         row = jnp.stack([jnp.asarray(value).astype(jnp.float32) for value in values])
         return cls(
-            tree=SumTree.zeros(num_envs, length, fan_out),
-            gate=Gate.allocate(num_envs, length) if gated else None,
+            tree=SumTree.zeros(num_envs, length, layout),
+            gate=Gate.allocate(num_envs, length, layout) if gated else None,
             largest=jnp.ones(num_envs, jnp.float32),
             options=jnp.tile(row, (num_envs, 1)),
         )
@@ -61,7 +62,8 @@ class Priorities(struct.PyTreeNode):
     ) -> Self:
         """Gives a block of new items their masses, and takes them from those `leaving`.
 
-        With a gate, it is those `joining` that enter the tree, rather than the new items.
+        With a gate, it is those `joining` that enter the tree, rather than the new items. Only then
+        may a slot that leaves also get a new mass.
         """
         largest, gate, default = self.largest, self.gate, self.largest.max()
         if priority is not None:
@@ -81,7 +83,7 @@ class Priorities(struct.PyTreeNode):
                 (new, mass),
                 (leaving, jnp.zeros(leaving.slot.shape, jnp.float32)),
             )
-        tree = self.tree.set(self._envs, new.slot, mass, new.where)
+        tree = self.tree.set(self._envs, new.slot, mass, new.where, distinct=gate is None)
         return self.replace(tree=tree, gate=gate, largest=largest)
 
     def update(

@@ -1,13 +1,14 @@
 """Each transition's reward, flags and links, packed in one row so that a read is one cache miss."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import put
 
@@ -30,10 +31,12 @@ class Rows(struct.PyTreeNode):
     reward_spec: jax.ShapeDtypeStruct = struct.field(pytree_node=False)
 
     @classmethod
-    def allocate(cls, reward_spec: jax.ShapeDtypeStruct, num_envs: int, length: int) -> Self:
+    def allocate(
+        cls, reward_spec: jax.ShapeDtypeStruct, num_envs: int, length: int, layout: Layout
+    ) -> Self:
         width = _REWARD + math.prod(reward_spec.shape) * reward_spec.dtype.itemsize // 4
-        words = Columns.allocate(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, length)
-        return cls(words, reward_spec)
+        spec = jax.ShapeDtypeStruct((width,), jnp.int32)
+        return cls(Columns.allocate(spec, num_envs, length, layout), reward_spec)
 
     def read(self, env: jax.Array, slot: jax.Array, lazily: bool = False) -> Row:
         words = self.words.read(env, slot, lazily)
@@ -48,21 +51,39 @@ class Rows(struct.PyTreeNode):
             reward=jax.lax.bitcast_convert_type(reward, spec.dtype),
         )
 
-    def write(self, at: Slots, row: Row) -> Self:
-        return self.write_at(self.words.write_address(at), row)
+    def write(self, at: Slots, row: Row, cut: Slots, last_step: jax.Array) -> Self:
+        """Writes a block of rows, and sets `truncated` on those of `cut`, which have no flag yet.
+
+        `last_step` is the step number of each environment's newest row before the block.
+        """
+        address, cut_address = map(self.words.write_address, (at, cut))
+        if len(address) > 1:
+            flag, word = (jnp.full_like(cut_address, x) for x in (_TRUNCATED, _STATUS))
+            return self.write_at(address, row)._write_words(cut_address, word, flag, "add")
+        # One step can cut only that newest row. Its status is known, so one scatter sets both.
+        status = last_step << _STEP_SHIFT | _TRUNCATED
+        values = jnp.concatenate([_pack(row), status[None, :, None]], axis=-1)
+        word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)
+        is_cut = word == values.shape[-1] - 1
+        address = jnp.where(is_cut, cut_address[..., None], address[..., None])
+        return self._write_words(address, jnp.where(is_cut, _STATUS, word), values, "set")
 
     def write_at(self, address: jax.Array, row: Row) -> Self:
-        status = (
-            row.step << _STEP_SHIFT
-            | row.terminated.astype(jnp.int32) * _TERMINATED
-            | row.truncated.astype(jnp.int32) * _TRUNCATED
-        )
-        reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(*address.shape, -1)
-        words = jnp.concatenate([row.obs_slot[..., None], status[..., None], reward], axis=-1)
-        return self.replace(words=self.words.write_at(address, words))
+        return self.replace(words=self.words.write_at(address, _pack(row)))
 
-    def truncate(self, at: Slots) -> Self:
-        """Sets `truncated` on rows that do not have it yet."""
-        address = self.words.write_address(at)
-        items = put(self.words.items, address, jnp.full_like(address, _TRUNCATED), _STATUS, "add")
+    def _write_words(
+        self, address: jax.Array, word: jax.Array, values: jax.Array, how: Literal["set", "add"]
+    ) -> Self:
+        [packing] = self.words.packings
+        items = put(self.words.items, packing.locate(address, word), values, how)
         return self.replace(words=self.words.replace(items=items))
+
+
+def _pack(row: Row) -> jax.Array:
+    status = (
+        row.step << _STEP_SHIFT
+        | row.terminated.astype(jnp.int32) * _TERMINATED
+        | row.truncated.astype(jnp.int32) * _TRUNCATED
+    )
+    reward = jax.lax.bitcast_convert_type(row.reward, jnp.int32).reshape(*status.shape, -1)
+    return jnp.concatenate([row.obs_slot[..., None], status[..., None], reward], axis=-1)

@@ -12,7 +12,8 @@ from flax import struct
 from jaxreplay.starts import Starts
 from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.streams import Growth, Slots, Streams
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.streams import MOST_RETIRED, Growth, Slots, Streams
 
 
 class StartQueue(struct.PyTreeNode):
@@ -23,10 +24,10 @@ class StartQueue(struct.PyTreeNode):
     rule: Starts = struct.field(pytree_node=False)
 
     @classmethod
-    def allocate(cls, rule: Starts, num_envs: int, length: int) -> Self:
+    def allocate(cls, rule: Starts, num_envs: int, length: int, layout: Layout) -> Self:
         slots = None
         if rule.full_stack or not rule.cross_episodes:
-            slots = Columns.allocate(jax.ShapeDtypeStruct((), jnp.int32), num_envs, length)
+            slots = Columns.allocate(jax.ShapeDtypeStruct((), jnp.int32), num_envs, length, layout)
         newest, phase = (jnp.zeros(num_envs, jnp.int32) for _ in range(2))
         return cls(Streams.empty(num_envs, length), slots, newest, phase, rule)
 
@@ -73,7 +74,8 @@ class StartQueue(struct.PyTreeNode):
 
     def _losing_a_step(self, growth: Growth) -> Slots:
         """The starts whose window reaches back to a transition that is retired."""
-        streams, most = self.streams, len(growth.retired.slot)
+        streams = self.streams
+        most = min(MOST_RETIRED * len(growth.added_by), streams.length)
         rank = jnp.arange(most, dtype=jnp.int32)[:, None]
         slot = self.slot_of(streams.envs[None], rank)
         offset = wrap.backward(slot, growth.before.tail[None], streams.length)

@@ -13,6 +13,7 @@ from jaxreplay.shards import Across, Shards
 from jaxreplay.starts import Starts
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counts import Counts
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import Observations
 from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.rows import Rows
@@ -72,22 +73,21 @@ AnyStore = TypeVar("AnyStore", Buffer, Ring)
 def shared_parts(
     num_envs: int,
     length: int,
-    layout: str,
+    layout: Layout,
+    mark: str,
     priority: Prioritized | None,
-    fan_out: int,
     starts: Starts | None = None,
 ) -> dict[str, Any]:
     """The fields of an empty `Store`, but for `_has_env_axis`."""
     priorities = None
     if priority is not None:
-        priorities = Priorities.allocate(priority, num_envs, length, fan_out, starts is not None)
-        layout += f"_tree{fan_out}"
+        priorities = Priorities.allocate(priority, num_envs, length, layout, starts is not None)
     return {
         "_streams": Streams.empty(num_envs, length),
         "_counts": Counts.zeros(num_envs),
         "_priorities": priorities,
-        "_starts": starts and StartQueue.allocate(starts, num_envs, length),
-        "_layout": {layout: jnp.zeros(num_envs, bool)},
+        "_starts": starts and StartQueue.allocate(starts, num_envs, length, layout),
+        "_layout": {mark: jnp.zeros(num_envs, bool)},
         "_shards": None,
     }
 

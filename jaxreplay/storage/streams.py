@@ -9,7 +9,7 @@ from flax import struct
 
 from jaxreplay.records import Index
 from jaxreplay.storage import running, wrap
-from jaxreplay.xla import materialize
+from jaxreplay.xla import materialize_on_cpu
 
 # A step stores at most two observations, and no two transitions start at the same one.
 MOST_RETIRED = 2
@@ -95,13 +95,21 @@ class Streams(struct.PyTreeNode):
         offset = jnp.arange(min(most, self.length), dtype=jnp.int32)[:, None]
         return Slots(wrap.forward(self.tail[None], offset, self.length), offset < count[None])
 
-    def append(self, where: jax.Array, expired: jax.Array | int = 0) -> "Growth":
+    def emptied(self, most: int) -> Slots:
+        """Up to `most` empty slots behind the tail: those whose items were retired last."""
+        back = 1 + jnp.arange(min(most, self.length), dtype=jnp.int32)[:, None]
+        empty = back <= (self.length - self.size)[None]
+        return Slots(wrap.backward(self.tail[None], back, self.length), empty)
+
+    def append(self, where: jax.Array, expired: jax.Array | None = None) -> "Growth":
         """Adds an item for each flag of `[time, num_envs]`, with `time` at most `length`.
 
         The oldest make room. By each step, at least `expired` of them have left.
         """
         added = running.count(where)
-        retired = jnp.maximum(self.size[None] - self.length + added, expired)
+        retired = jnp.maximum(
+            self.size[None] - self.length + added, 0 if expired is None else expired
+        )
         after = self.retire(retired[-1])
         after = after.replace(size=after.size + added[-1])
         # From the new head, so that writes depend on whatever was read to find `expired`.
@@ -122,14 +130,17 @@ class Streams(struct.PyTreeNode):
         ahead = jnp.where(at.live, self.size[at.env] - at.offset, -before)
         env, slot, offset, ahead = (x[None] for x in (at.env, at.slot, at.offset, ahead))
         if len(steps) > _SHORT_WINDOW:
-            env, slot, offset, ahead = materialize(jnp.stack([env, slot, offset, ahead]))
+            env, slot, offset, ahead = materialize_on_cpu(jnp.stack([env, slot, offset, ahead]))
         held = (-offset <= steps) & (ahead > steps)
         slot = wrap.forward(slot, jnp.asarray(steps % self.length), self.length)
         return Position(env, jnp.where(held, slot, self.length), offset + steps, held)
 
     def window_index(self, window: Position, valid: jax.Array) -> Index:
         """Like `index`, for a `window`, with one look-up for each of its columns."""
-        tail, lap = materialize(self.tail[window.env]), materialize(self.lap[window.env])
+        tail, lap = (
+            materialize_on_cpu(self.tail[window.env]),
+            materialize_on_cpu(self.lap[window.env]),
+        )
         env = jnp.broadcast_to(window.env, valid.shape)
         lap = lap + (window.slot < tail).astype(jnp.uint32)
         return Index(self.name_of(env), jnp.where(valid, window.slot, -1), lap)
@@ -174,10 +185,6 @@ class Growth(NamedTuple):
         """How many of each environment's new items found it full."""
         was_full = running.before(self.sizes, self.before.size) == self.before.length
         return (self.new.where & was_full).sum(0, dtype=jnp.int32)
-
-    @property
-    def retired(self) -> Slots:
-        return self.before.oldest(self.retired_by[-1], MOST_RETIRED * len(self.added_by))
 
     def preceding(self, where: jax.Array) -> Slots:
         """The items that were newest when these steps came, unless the block overwrote them."""

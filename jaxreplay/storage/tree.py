@@ -7,15 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.xla import after, put, put_largest, take
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.packing import Natural
+from jaxreplay.xla import after, put, put_largest
 
 # An environment's top level is at most this wide, or one family. Those above are summed to draw.
 _TOP_WIDTH = 16
-
-
-def fan_out_for(platform: str) -> int:
-    """A CPU pays for every child, and an accelerator for the kernels of every level."""
-    return 8 if platform == "cpu" else 32
 
 
 def leaves_for(length: int, fan_out: int) -> tuple[int, int]:
@@ -32,37 +29,54 @@ class SumTree(struct.PyTreeNode):
     A parent is always summed afresh from its children, never adjusted, so no error builds up.
     """
 
-    levels: tuple[jax.Array, ...]  # each is [nodes / fan_out, fan_out]: a family to a row
+    levels: tuple[jax.Array, ...]  # an item of each is one family
     top: jax.Array  # [nodes]
     leaves_per_env: int = struct.field(pytree_node=False)
     fan_out: int = struct.field(pytree_node=False)  # a power of two
+    packings: tuple[Natural, ...] = struct.field(pytree_node=False)  # one for each level
 
     @classmethod
-    def zeros(cls, num_envs: int, length: int, fan_out: int) -> Self:
+    def zeros(cls, num_envs: int, length: int, layout: Layout) -> Self:
+        fan_out = layout.fan_out
         leaves, depth = leaves_for(length, fan_out)
-        nodes = [num_envs * leaves // fan_out**level for level in range(depth + 1)]
-        levels = tuple(jnp.zeros((parents, fan_out), jnp.float32) for parents in nodes[1:])
-        return cls(levels, jnp.zeros(nodes[-1], jnp.float32), leaves, fan_out)
+        nodes = [leaves // fan_out**level for level in range(depth + 1)]  # of one environment
+        family = jax.ShapeDtypeStruct((fan_out,), jnp.float32)
+        packings = tuple(layout.packing(family, num_envs, parents) for parents in nodes[1:])
+        levels = tuple(packing.zeros(num_envs) for packing in packings)
+        return cls(levels, jnp.zeros(num_envs * nodes[-1], jnp.float32), leaves, fan_out, packings)
 
-    def set(self, env: jax.Array, slot: jax.Array, value: jax.Array, where: jax.Array) -> Self:
-        """Sets the leaves that `where` picks (none below 0). The largest duplicate wins."""
+    def set(
+        self,
+        env: jax.Array,
+        slot: jax.Array,
+        value: jax.Array,
+        where: jax.Array,
+        distinct: bool = False,
+    ) -> Self:
+        """Sets the leaves that `where` picks (none below 0). The largest duplicate wins.
+
+        Knowing that they are `distinct` spares a scatter.
+        """
         leaf = jnp.where(where, env * self.leaves_per_env + slot, -1).ravel()
         # The top depends on the last write's reads of every level, so this write follows them.
         node, value = after(leaf, self.top), value.ravel()
-        levels: list[jax.Array] = []
-        for level in [*self.levels, self.top]:
-            parent, child = self._family(node)
-            row, column = (node, None) if level is self.top else (parent, child)
-            if levels:
-                levels.append(put(level, row, running_sums(take(levels[-1], node))[-1], column))
-            else:
-                levels.append(put_largest(level, row, value, column))
-            node = parent
-        return self.replace(levels=tuple(levels[:-1]), top=levels[-1])
+        write = put if distinct else put_largest
+        levels = []
+        for level, packing in zip(self.levels, self.packings, strict=True):
+            node, child = self._family(node)  # -1 stays -1, so its writes are dropped
+            levels.append(write(level, packing.locate(node, child), value))
+            write, value = put, running_sums(packing.read(levels[-1], node))[-1]
+        return self.replace(levels=tuple(levels), top=write(self.top, node, value))
 
     def get(self, env: jax.Array, slot: jax.Array) -> jax.Array:
         leaf = env * self.leaves_per_env + slot
-        return self.levels[0][self._family(leaf)] if self.levels else self.top[leaf]
+        if not self.levels:
+            return self.top[leaf]
+        return self.levels[0][self.packings[0].locate(*self._family(leaf))]
+
+    def children(self, level: int, node: jax.Array) -> jax.Array:
+        """The masses, `[nodes, fan_out]`, that these nodes have in `levels[level]`."""
+        return self.packings[level].read(self.levels[level], node)
 
     def crown(self, roots: int) -> list[jax.Array]:
         """The top level and those above it, downwards from one family for each of `roots`.

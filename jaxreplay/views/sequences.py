@@ -13,7 +13,7 @@ from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP
 from jaxreplay.storage.state import Buffer, check_store
 from jaxreplay.views.chosen import after_extras, weights
-from jaxreplay.xla import after_prefetch, select
+from jaxreplay.xla import select
 
 
 def sequences(
@@ -82,8 +82,7 @@ def read_sequences(
         valid &= jnp.where(time < 0, rows.step[burn_in][None] >= -time, rows.step >= time)
         slot = jnp.where(valid, slot, streams.length)
 
-    frames = observations.frames
-    obs_slot = after_prefetch(rows.obs_slot, frames.items, frames.address(env, rows.obs_slot))
+    obs_slot = observations.frames.prefetched(env, rows.obs_slot)
     next_slot = wrap.forward(obs_slot, 1, observations.slots)
     extras = buffer._extras.read(env, slot)
     per_step = streams.window_index(window, valid)

@@ -1,0 +1,87 @@
+"""What a release saved opens whole, on every platform, and goes on as if it were made today."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import chex
+import flax.serialization
+import jax
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import KEY
+from tests.io import released
+from tests.layouts import laid_out_for
+
+ARCHIVES = sorted(Path(__file__).parent.glob("release-*.zip"))
+LATER = {"plain": released.steps, "ring": released.ring_items, "rich": released.rich_steps}
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda archive: archive.stem)
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    shutil.unpack_archive(request.param, folder)
+    return folder
+
+
+@jax.jit
+def go_on(store, later):
+    def seen(store):
+        return jrp.peek(store), jrp.sample(store, KEY, 64), jrp.stats(store)
+
+    return seen(store), seen(jrp.extend(store, later))
+
+
+def assert_goes_on_alike(name, opened, made_today):
+    chex.assert_trees_all_equal_shapes_and_dtypes(opened, made_today)
+    if name != "normalizer":
+        later = LATER[name](50, 60)
+        opened, made_today = go_on(opened, later), go_on(made_today, later)
+    chex.assert_trees_all_equal(opened, made_today)
+
+
+@pytest.mark.parametrize(
+    "layout", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpu", "tpu"))]
+)
+@pytest.mark.parametrize("name", released.VALUES)
+def test_it_opens_in_every_way(folder, name, layout):
+    kind, data = name.removesuffix("_from_a_gpu"), (folder / "flax.msgpack").read_bytes()
+    with laid_out_for(layout):
+        today, loaded = released.VALUES[kind](), jrp.load(folder / "save" / name)
+    like = jax.eval_shape(lambda: today)
+    from_flax = flax.serialization.msgpack_restore(data)["replay"][name]
+    from_orbax = orbax.StandardCheckpointer().restore(folder / "orbax")["replay"][name]
+    for opened in (
+        loaded,
+        jrp.upgrade(from_flax, like=like),
+        jrp.upgrade(from_orbax, like=like),
+        flax.serialization.from_bytes({"replay": {name: like}}, data)["replay"][name],
+    ):
+        assert_goes_on_alike(kind, opened, today)
+
+
+def test_it_holds_the_steps_that_were_added(folder):
+    held = jrp.peek(jrp.load(folder / "save" / "plain")).data
+    added = released.steps(42, 50)
+    for field in ("obs", "action", "reward", "terminated", "next_obs"):
+        np.testing.assert_array_equal(getattr(held, field), getattr(added, field))
+    items = jrp.peek(jrp.load(folder / "save" / "ring")).data
+    chex.assert_trees_all_equal(items, released.ring_items(30, 50))
+
+
+@pytest.mark.parametrize("layout", ["cpu", "tpu"])
+@pytest.mark.parametrize("name", ["plain", "rich", "ring", "normalizer"])
+def test_orbax_restores_directly_or_names_upgrade(folder, name, layout):
+    with laid_out_for(layout):
+        today = released.VALUES[name]()
+    saved = orbax.StandardCheckpointer().restore(folder / "orbax")
+    like = saved | {"replay": saved["replay"] | {name: today}}
+    restore = functools.partial(orbax.StandardCheckpointer().restore, folder / "orbax", like)
+    if name == "normalizer" or (name, layout) == ("plain", "cpu"):
+        assert_goes_on_alike(name, restore()["replay"][name], today)
+    else:
+        with pytest.raises(ValueError, match="jaxreplay_upgrade"):
+            restore()
