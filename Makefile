@@ -2,14 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILERS := .venv-accelerators
 
-.PHONY: demo test test-slow test-extras lint docs bench bench-loop
+.PHONY: demo test test-slow test-extras test-accelerators lint docs bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras and not slow"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras and not slow and not compilers"
 
 # JAX's transformations, hidden copies, shards, killed saves, huge buffers and long property tests.
 test-slow: $(VENV)/has-test
@@ -18,6 +19,13 @@ test-slow: $(VENV)/has-test
 # The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
 test-extras: $(addprefix $(VENV)/has-,test examples brax datasets benchmarks)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m extras
+
+# Compiles for an H100, and for a TPU if libtpu is installed there, with neither device. The
+# variables keep libtpu from asking a cloud's metadata service what it runs on.
+test-accelerators: $(COMPILERS)/has-compilers
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
+		TPU_WORKER_HOSTNAMES=localhost TPU_LOG_DIR=disabled \
+		$(COMPILERS)/bin/python -m pytest -q -rs -n auto --maxprocesses 4 tests/compilers
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -34,13 +42,18 @@ bench: $(VENV)/has-benchmarks
 bench-loop: $(VENV)/has-loop-benchmarks
 	$(BIN)/python -m benchmarks python_loop
 
-$(BIN)/pip:
+$(BIN)/pip $(COMPILERS)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"jaxreplay needs Python 3.11 or later: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(COMPILERS)/has-compilers: pyproject.toml tests/compilers/requirements.txt | $(COMPILERS)/bin/pip
+	$(COMPILERS)/bin/python -m pip install --quiet --editable ".[test]" \
+		--requirement tests/compilers/requirements.txt
 	@touch $@
 
 .NOTPARALLEL:

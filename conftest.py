@@ -33,6 +33,8 @@ _OTHERS_WARNINGS = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
+        if item.path.parent.name == "compilers":
+            item.add_marker("compilers")
         if item.path.parent.name in _NEED_EXTRAS:
             item.add_marker("extras")
             for warning in _OTHERS_WARNINGS:

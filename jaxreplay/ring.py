@@ -17,7 +17,7 @@ from jaxreplay.storage.layout import Layout, name_contents
 from jaxreplay.storage.state import Ring, check_store, shared_parts
 from jaxreplay.views.items import check_count, read_oldest
 from jaxreplay.writes import add_step
-from jaxreplay.xla import after
+from jaxreplay.xla import after, materialize_on_accelerator
 
 
 def init_ring(
@@ -117,7 +117,7 @@ def _push(
 
 @compiled(lambda **_: ({}, (0, 1)), static=("count",))
 def _pop(ring: Ring, count: int) -> tuple[Ring, Items]:
-    streams, oldest = ring._streams, read_oldest(ring, count, 0)
+    streams, oldest = ring._streams, materialize_on_accelerator(read_oldest(ring, count, 0))
     # A push may reuse these slots, so it has to wait for the read.
     taken = after(jnp.minimum(streams.size, count), oldest.data)
     priorities = ring._priorities and ring._priorities.remove(streams.oldest(taken, count))

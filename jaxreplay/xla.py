@@ -34,6 +34,8 @@ def materialize_on_cpu(array: jax.Array) -> jax.Array:
 
 def materialize_on_accelerator(tree: PyTree) -> PyTree:
     """Has a GPU or TPU finish all of `tree` before it uses any of it."""
+    if not jax.tree.leaves(tree):
+        return tree
     return jax.lax.platform_dependent(tree, cpu=_unchanged, default=jax.lax.optimization_barrier)
 
 
@@ -60,9 +62,10 @@ def count_at_most(ascending: jax.Array, limit: jax.Array) -> jax.Array:
 
 
 def take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    """`array[rows]`, as a gather that XLA fuses with nothing. Rows out of range are clipped.
+    """`array[rows]`, as a gather that a CPU fuses with nothing. Rows out of range are clipped.
 
-    On a CPU, a fused gather recomputes its addresses, which keeps cache misses from overlapping.
+    A fused gather recomputes its addresses, which keeps cache misses from overlapping. An
+    accelerator may fuse it, as that spares two kernels.
     """
     item = array.shape[1:]
     # This is the form that XLA brings gathers to, so it adds no reshape to fuse with.
@@ -126,7 +129,11 @@ def put_largest(array: jax.Array, rows: Where, values: jax.Array) -> jax.Array:
 
 
 def after(tree: PyTree, earlier: PyTree) -> PyTree:
-    """Returns `tree`, which XLA now takes to depend on every array in `earlier`."""
+    """Returns `tree`, which XLA now takes to depend on every array in `earlier`.
+
+    An accelerator may repeat a gather for each of its users, and only this one would be waited
+    for. So a read must come from `materialize_on_accelerator`, for all of its users.
+    """
     arrays = [array for array in jax.tree.leaves(earlier) if array.size]
     if not arrays:
         return tree

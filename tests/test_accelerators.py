@@ -1,7 +1,5 @@
 """The code and the tree that a GPU or TPU gets: run on the CPU, and lowered for both."""
 
-import contextlib
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,17 +9,11 @@ import pytest
 import jaxreplay as jrp
 from tests import test_against_model, test_transformations
 from tests.helpers import KEY, PLAIN, contents, step, with_priorities
+from tests.layouts import accelerator_code, laid_out_for
 from tests.returns import reference, test_estimators
 from tests.sampling import test_per_env, test_proportional
 
 pytestmark = pytest.mark.slow
-
-
-@contextlib.contextmanager
-def wide_trees():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        yield
 
 
 def fan_out(store):
@@ -31,12 +23,9 @@ def fan_out(store):
 class TestOnTheCpu:
     @pytest.fixture(autouse=True, scope="class")
     @classmethod
-    def accelerator_code(cls):
-        with wide_trees(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-            jax.clear_caches()
+    def as_on_a_gpu(cls):
+        with laid_out_for("gpu"), accelerator_code():
             yield
-        jax.clear_caches()
 
     def test_returns_have_no_loop_and_the_tree_is_wide(self):
         gae = jax.jit(lambda *series: jrp.compute_gae(*series, gamma=0.9, lam=0.9))
@@ -73,22 +62,24 @@ class TestOnTheCpu:
 
 
 def test_a_named_device_decides_the_trees_width():
-    with wide_trees():
+    with laid_out_for("gpu"):
         on_the_host = jrp.init(step(0, 0), 100, priority=PLAIN, device=jax.devices("cpu")[0])
     assert fan_out(on_the_host) == 8
 
 
 def test_a_checkpoint_moves_between_widths(tmp_path):
-    narrow = with_priorities(np.arange(1, 41))
+    with laid_out_for("cpu"):
+        narrow = with_priorities(np.arange(1, 41))
     jrp.save(tmp_path / "narrow", narrow)
-    with wide_trees():
+    with laid_out_for("gpu"):
         wide = jrp.load(tmp_path / "narrow")
     assert fan_out(wide) > fan_out(narrow)
     batch = jrp.sample(wide, KEY, 64)
     np.testing.assert_allclose(batch.probability, (np.asarray(batch.obs) + 1) / 820, rtol=1e-6)
     chex.assert_trees_all_equal(contents(wide), contents(narrow))
     jrp.save(tmp_path / "wide", wide)
-    chex.assert_trees_all_equal(jrp.load(tmp_path / "wide"), narrow)
+    with laid_out_for("cpu"):
+        chex.assert_trees_all_equal(jrp.load(tmp_path / "wide"), narrow)
 
 
 def use_the_rest(*rollout):
@@ -113,6 +104,6 @@ def test_every_compiled_function_lowers(platform):
         results = test_transformations.use_everything(steps, KEY, 0.5), use_the_rest(*rollout)
         return jax.tree.leaves(results)
 
-    with wide_trees():
+    with laid_out_for("gpu" if platform == "cuda" else platform):
         exported = jax.export.export(jax.jit(flat), platforms=[platform])(*leaves)
     assert exported.platforms == (platform,)

@@ -35,6 +35,15 @@ def add_then_sample_the_old(buffer, key, transition):
     return newer, jrp.sample(buffer, jax.random.fold_in(key, seed), 32)
 
 
+def add_in_half_precision(buffer, key, transition):
+    """As when a policy of mixed precision is applied to a whole training state."""
+
+    def rounded(leaf):
+        return leaf.astype(jnp.float16) if leaf.dtype == jnp.float32 else leaf
+
+    return jax.tree.map(rounded, jrp.add(buffer, transition))
+
+
 def scanned(cycle):
     def run(buffer, key, transition):
         keys = jax.random.split(key, 4)
@@ -77,6 +86,12 @@ def test_a_read_before_a_write_fails_exactly_when_xla_makes_room_for_a_copy(cycl
         message = failure(jitted, shapes(), KEY, STEP)
         assert "obs['pixels'], 128 MiB" in message
         assert "a read before a write" in message
+
+
+def test_a_conversion_of_dtype():
+    message = failure(add_in_half_precision, shapes(), KEY, STEP, donate_argnums=0)
+    assert "obs['speed'], 48 MiB" in message
+    assert "a conversion of dtype" in message
 
 
 def test_cond_under_vmap():

@@ -51,7 +51,8 @@ def upgrade(state: Mapping[str, Any], *, like: Like) -> Like:
     except ValueError as error:
         kind = type(like).__name__
         raise ValueError(f"jaxreplay.upgrade cannot make this state a {kind}: {error}") from None
-    return jax.tree.map(_place, restored, like)
+    # Copied, so that donating the result leaves the user's state alone.
+    return jax.device_put(restored, _shardings(like), may_alias=False)
 
 
 def _restore_store(state: Mapping[str, Any], like: Any) -> Any:
@@ -124,10 +125,12 @@ def _same_form(state: Mapping[str, Any], path: _Path, like: Any) -> Any:
     return array
 
 
-def _place(array: Any, like: Any) -> jax.Array:
-    """Copies, so that donating the result leaves the user's state alone."""
-    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
-    return jax.device_put(array, sharding, may_alias=False)
+def _shardings(like: Any) -> PyTree:
+    if isinstance(like, Store) and like._shards and not stack_shape(like):
+        return like._shards.sharding(0)  # which `jax.eval_shape` leaves out of its shapes
+    return jax.tree.map(
+        lambda x: getattr(x, "sharding", None) if getattr(x, "committed", True) else None, like
+    )
 
 
 def _parts(store: Store) -> dict[str, Any]:

@@ -150,4 +150,5 @@ def _start_has_full_stack(
     first = number - (rule.length - 1)
     if distance := _look_back(buffer):
         first = rows.read(streams.envs[None], wrap.backward(slot, distance, streams.length)).step
+        first = materialize_on_accelerator(first)
     return first >= stack.size - 1

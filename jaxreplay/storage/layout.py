@@ -39,11 +39,16 @@ class Layout:
     def packing(self, spec: jax.ShapeDtypeStruct, num_envs: int, slots: int) -> Natural:
         """How to keep `slots` items like `spec` for each environment."""
         padded = Padded(spec, slots)
-        if not self.in_lanes or not padded.width:
-            return Natural(spec, slots)
+        if not self.in_lanes or not padded.width or not padded.element_spec.shape:
+            return Natural(spec, slots)  # which for scalars is flat already
         if padded.padding <= _MOST_PADDING * padded.width:
             return padded
         return (Flat if num_envs * slots * padded.width <= INT32_MAX else Grouped)(spec, slots)
+
+    def tree_packing(self, families: int) -> Natural:
+        """How to keep a level of the priority tree, whose nodes an int32 can always number."""
+        family = jax.ShapeDtypeStruct((self.fan_out,), "float32")
+        return (Flat if self.in_lanes else Natural)(family, families)
 
     def mark(self, contents: str, spec: PyTree, prioritized: bool) -> str:
         """Flax and Orbax compare a state's keys, but not its static fields. So these go in a key.

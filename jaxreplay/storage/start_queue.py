@@ -14,6 +14,7 @@ from jaxreplay.storage import running, wrap
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.streams import MOST_RETIRED, Growth, Slots, Streams
+from jaxreplay.xla import materialize_on_accelerator
 
 
 class StartQueue(struct.PyTreeNode):
@@ -78,6 +79,8 @@ class StartQueue(struct.PyTreeNode):
         most = min(MOST_RETIRED * len(growth.added_by), streams.length)
         rank = jnp.arange(most, dtype=jnp.int32)[:, None]
         slot = self.slot_of(streams.envs[None], rank)
+        if self.slots is not None:  # or a repeat of this read could follow the write
+            slot = materialize_on_accelerator(slot)
         offset = wrap.backward(slot, growth.before.tail[None], streams.length)
         lost = offset - self.rule.burn_in < growth.retired_by[-1:]
         return Slots(slot, lost & (rank < streams.size[None]))

@@ -40,8 +40,7 @@ class SumTree(struct.PyTreeNode):
         fan_out = layout.fan_out
         leaves, depth = leaves_for(length, fan_out)
         nodes = [leaves // fan_out**level for level in range(depth + 1)]  # of one environment
-        family = jax.ShapeDtypeStruct((fan_out,), jnp.float32)
-        packings = tuple(layout.packing(family, num_envs, parents) for parents in nodes[1:])
+        packings = tuple(layout.tree_packing(parents) for parents in nodes[1:])
         levels = tuple(packing.zeros(num_envs) for packing in packings)
         return cls(levels, jnp.zeros(num_envs * nodes[-1], jnp.float32), leaves, fan_out, packings)
 

@@ -58,6 +58,7 @@ class _Program:
         self.copies: dict[int, set[str]] = defaultdict(set)
         self.entry = ""
         body: list[_Instruction] = []
+        orders: dict[str, str] = {}  # of each result's axes in memory
         for line in text.splitlines():
             if header := _COMPUTATION.match(line):
                 body = self.computations[header[2]] = []
@@ -67,6 +68,9 @@ class _Program:
                 dims = re.match(r"\w+\[([\d,]*)\]", shape)
                 elements = math.prod(map(int, re.findall(r"\d+", dims[1]))) if dims else 0
                 operands = _NAME.findall(arguments)
+                orders[name] = "".join(re.findall(r"\]\{([\d,]*)", shape))
+                if opcode == "copy" and orders[name] != orders[operands[0]]:
+                    opcode = "transpose"  # which is what a copy into another layout does
                 body.append(
                     _Instruction(
                         name, elements, opcode, operands, arguments, attributes, bool(root)

@@ -18,6 +18,16 @@ _COND = (
     "lax.cond under vmap, or jnp.where over the buffer, which builds both outcomes whole. Write in "
     "every step, and leave environments out with mask=."
 )
+_DTYPE = (
+    "a conversion of dtype, of the whole array. Keep the buffer out of any cast of your training "
+    "state, and give init an example in the dtypes that you want stored."
+)
+_LAYOUT = (
+    "a conversion of layout: the array is transposed for the write, or for the result. Make the "
+    "buffer on the platform that it runs on, or move it there with jaxreplay.upgrade, and ask "
+    "jax.jit for no layout of your own."
+)
+_BY_OPERATION = {"select": _COND, "convert": _DTYPE, "transpose": _LAYOUT}
 _READ_BEFORE_WRITE = (
     "a read before a write, or an older buffer that is still in use. Add before you sample, or put "
     "`buffer, batch = jaxreplay.finish_reads(buffer, batch)` between the two."
@@ -34,7 +44,8 @@ def assert_in_place(
     """Compiles `fn(*args, **kwargs)`, and fails if it would copy a buffer's storage or priorities.
 
     Nothing is run, allocated or donated, so any array may be a `jax.ShapeDtypeStruct`, as from
-    `jax.eval_shape`. The verdict holds for the default backend and the installed JAX.
+    `jax.eval_shape`. The verdict holds for the installed JAX, and for the platform that the
+    arguments are on.
 
     Args:
         fn: Your step, from `jax.jit` with the donation you really use.
@@ -103,7 +114,8 @@ def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
 def _likely_cause(donated: bool, operations: set[str]) -> str:
     if not donated:
         return _NO_DONATION
-    return _COND if "select" in operations else _READ_BEFORE_WRITE
+    causes = (cause for operation, cause in _BY_OPERATION.items() if operation in operations)
+    return next(causes, _READ_BEFORE_WRITE)
 
 
 def _bytes(info: Any) -> int:

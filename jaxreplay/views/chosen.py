@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.records import Draw, Index, PyTree
-from jaxreplay.xla import after
+from jaxreplay.storage.state import Buffer
+from jaxreplay.xla import after, materialize_on_accelerator
 
 
 def weights(chosen: Draw | Index, live: jax.Array) -> dict[str, jax.Array | None]:
@@ -15,6 +16,11 @@ def weights(chosen: Draw | Index, live: jax.Array) -> dict[str, jax.Array | None
         "weight": jnp.where(live, chosen.weight, 0),
         "probability": jnp.where(live, chosen.probability, 0),
     }
+
+
+def read_extras(buffer: Buffer, env: jax.Array, slot: jax.Array) -> PyTree:
+    """Reads them once, so that `after_extras` can wait for that."""
+    return materialize_on_accelerator(buffer._extras.read(env, slot))
 
 
 def after_extras(index: Index, extras: PyTree) -> Index:

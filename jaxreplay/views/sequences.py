@@ -12,7 +12,7 @@ from jaxreplay.records import Draw, Index, Sequence
 from jaxreplay.storage import wrap
 from jaxreplay.storage.rows import MAX_STEP
 from jaxreplay.storage.state import Buffer, check_store
-from jaxreplay.views.chosen import after_extras, weights
+from jaxreplay.views.chosen import after_extras, read_extras, weights
 from jaxreplay.xla import select
 
 
@@ -84,7 +84,7 @@ def read_sequences(
 
     obs_slot = observations.frames.prefetched(env, rows.obs_slot)
     next_slot = wrap.forward(obs_slot, 1, observations.slots)
-    extras = buffer._extras.read(env, slot)
+    extras = read_extras(buffer, env, slot)
     per_step = streams.window_index(window, valid)
     return Sequence(
         obs=observations.read(env, obs_slot, rows.step, valid, lazily=True),

@@ -11,7 +11,7 @@ from jaxreplay.dispatch import by_row, compiled
 from jaxreplay.records import Batch, Draw, Index
 from jaxreplay.storage import wrap
 from jaxreplay.storage.state import Buffer, Store, check_store
-from jaxreplay.views.chosen import after_extras, weights
+from jaxreplay.views.chosen import after_extras, read_extras, weights
 from jaxreplay.xla import select
 
 
@@ -74,7 +74,7 @@ def read_transitions(
     observations = buffer._observations
     obs_slot, step = rows.obs_slot[0], rows.step[0]
     next_slot = wrap.forward(obs_slot, steps, observations.slots)
-    extras = buffer._extras.read(start.env, start.slot)
+    extras = read_extras(buffer, start.env, start.slot)
     return Batch(
         obs=observations.read(start.env, obs_slot, step, start.live),
         action=buffer._action.read(start.env, start.slot),

@@ -1,0 +1,73 @@
+"""Compiling for devices that are not there. That gives programs and their memory, but no values."""
+
+import collections
+import functools
+import os
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+# What XLA would ask of the card: an H100 SXM's figures.
+_H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 84_942_979_072,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 * 2**20,
+    "shared_memory_per_core": 228 * 2**10,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "threads_per_block_limit": 1024,
+    **{f"thread_dim_limit_{x}": most for x, most in {"x": 1024, "y": 1024, "z": 64}.items()},
+    **{f"block_dim_limit_{x}": 2**31 - 1 if x == "x" else 2**16 - 1 for x in "xyz"},
+    "cuda_compute_capability": "{ major: 9 }",
+    "driver_version": '"13.0.0"',
+    "runtime_version": '"13.0.0"',
+    "dnn_version": '"9.12.0"',
+}
+_NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+
+
+@functools.cache
+def devices(platform):
+    """Four H100s, or four TPU v5e chips."""
+    if platform == "gpu":
+        pytest.importorskip("jax_plugins.xla_cuda13", reason="JAX's CUDA plugin is not installed")
+        card = " ".join(f"{name}: {value}" for name, value in _H100.items())
+        config = f'platform_name: "CUDA" device_description_str: "H100" gpu_device_info {{{card}}}'
+        found = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4")
+        return found.devices
+    if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
+        pytest.skip("libtpu would ask the network where it runs: use make test-accelerators")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU's compiler, is not installed")
+    return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+
+
+def mesh(platform, count=1):
+    return jax.sharding.Mesh(np.array(devices(platform)[:count]), "envs")
+
+
+def shapes_on(sharding, tree):
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        jax.eval_shape(lambda tree: tree, tree),
+    )
+
+
+def on_one(platform, tree):
+    return shapes_on(jax.NamedSharding(mesh(platform), jax.P()), tree)
+
+
+def operations(compiled):
+    """Counts the entry computation's instructions by kind. On a GPU each is about one launch."""
+    entry = re.search(r"^ENTRY .*?^}", compiled.as_text(), re.MULTILINE | re.DOTALL)[0]
+    kinds = re.findall(r"^\s+(?:ROOT )?%\S+ = .*? ([a-z][a-z-]*)\(", entry, re.MULTILINE)
+    return collections.Counter(kind for kind in kinds if kind not in _NO_WORK)

@@ -1,0 +1,113 @@
+"""The accelerators' own compilers write every store in place."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.layout import Format, Layout
+
+import jaxreplay as jrp
+from tests import test_assert_in_place as faulty
+from tests import test_in_place as cycles
+from tests.compilers import targets
+from tests.helpers import KEY, step
+from tests.layouts import laid_out_for
+from tests.test_in_place import EVERYTHING, FULL_WINDOWS, PLAIN, PRIORITIZED, STACKED, prepare
+
+on_both = pytest.mark.parametrize("platform", ["gpu", "tpu"])
+
+
+def size_of(tree):
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def assert_no_copy(jitted, buffer, inputs, shards=1):
+    """Temporaries may take 2% of the buffer, or 8 MiB, and four batches."""
+    jrp.testing.assert_in_place(jitted, buffer, inputs)
+    lowered = jitted.lower(buffer, inputs)
+    allowed = max(size_of(buffer) / shards / 50, 2**23) + 4 * size_of(lowered.out_info[1])
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= allowed
+
+
+def check(platform, *args, layout=None, **kwargs):
+    with laid_out_for(layout or platform):
+        jitted, *arguments = prepare(*args, **kwargs)
+    assert_no_copy(jitted, *targets.on_one(platform, arguments))
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("shape", "dtype", "capacity", "options"),
+    [
+        ((17,), "float32", 2**20, {"num_envs": None}),
+        ((48,), "float32", 2**22, {"num_envs": 4096}),
+        ((376,), "float32", 2**20, PLAIN),
+        ((10, 10, 4), "bool", 2**18, PLAIN),
+        ((64, 64, 3), "uint8", 2**18, PLAIN),
+        ((84, 84), "uint8", 10**6, STACKED),
+        ((131,), "bfloat16", 999_983, {"num_envs": 7}),
+        ((16,), "float8_e4m3fn", 10**6, PLAIN),
+        ((15,), "int4", 10**6, PLAIN),
+        ((16,), "uint4", 10**6, PLAIN),
+    ],
+    ids=str,
+)
+def test_observations(platform, shape, dtype, capacity, options):
+    obs = jnp.zeros(shape, dtype)
+    example = step(obs, obs, action=jnp.zeros(6))
+    check(platform, cycles.add_then_sample, "alone", capacity, options, example=example)
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("cycle", "transformations", "options", "init"),
+    [
+        (cycles.extend_then_sample, "scan", STACKED, jrp.init),
+        (cycles.sample_then_add, "vmap of scan", PLAIN, jrp.init),
+        (cycles.sample_add_update, "scan", PRIORITIZED | {"num_envs": None}, jrp.init),
+        (cycles.two_updates, "vmap", PRIORITIZED, jrp.init),
+        (cycles.recurrent_step, "scan", EVERYTHING | {"starts": FULL_WINDOWS}, jrp.init),
+        (cycles.queue_step, "scan", PRIORITIZED, jrp.init_ring),
+    ],
+    ids=lambda x: x if isinstance(x, str) else getattr(x, "__name__", ""),
+)
+def test_reads_and_writes(platform, cycle, transformations, options, init):
+    check(platform, cycle, transformations, 2**22, options, init)
+
+
+@on_both
+def test_over_four_devices(platform):
+    mesh = targets.mesh(platform, 4)
+    spread, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("envs"), jax.P()))
+    options = {"num_envs": 8, "priority": jrp.Prioritized(), "device": spread}
+    jitted, buffer, (*steps, key) = prepare(cycles.usual_step, "alone", 2**22, options)
+    inputs = *targets.shapes_on(spread, steps), targets.shapes_on(whole, key)
+    assert_no_copy(jitted, targets.shapes_on(spread, buffer), inputs, shards=4)
+
+
+def test_a_tpus_layout_is_in_place_on_a_gpu_too():
+    check("gpu", cycles.usual_step, "scan", 2**22, EVERYTHING, layout="tpu")
+
+
+@pytest.mark.parametrize(
+    ("cycle", "donated", "cause"),
+    [
+        (faulty.add_then_sample, (), "no donation"),
+        (faulty.scanned(faulty.add_then_sample_the_old), 0, "older buffer that is still in use"),
+        (faulty.add_in_half_precision, 0, "a conversion of dtype"),
+    ],
+)
+def test_a_copy_on_a_gpu_is_found_and_named(cycle, donated, cause):
+    buffer = jax.eval_shape(lambda: jrp.init(faulty.STEP, 2**20))
+    arguments = targets.on_one("gpu", (buffer, KEY, faulty.STEP))
+    message = faulty.failure(cycle, *arguments, donate_argnums=donated)
+    assert "obs['speed'], 48 MiB" in message
+    assert cause in message
+
+
+def test_a_conversion_of_layout_on_a_gpu_is_named():
+    ring, item = targets.on_one("gpu", (jrp.init_ring(jnp.zeros(6), 2**20), jnp.zeros(6)))
+    transposed = jax.tree.map(lambda x: Format(Layout(range(x.ndim)[::-1]), x.sharding), ring)
+    jitted = jax.jit(jrp.add, in_shardings=(transposed, None), donate_argnums=0)
+    assert "a conversion of layout" in faulty.failure(jitted, ring, item)

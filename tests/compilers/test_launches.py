@@ -1,0 +1,41 @@
+"""A GPU's time for a replay step goes to launching kernels, so their number may not grow."""
+
+import jax.numpy as jnp
+import pytest
+
+import jaxreplay as jrp
+from benchmarks import our_cycles
+from tests.compilers import targets
+from tests.helpers import step
+from tests.layouts import laid_out_for
+from tests.test_in_place import prepare
+
+PRIORITIZED = {"priority": jrp.Prioritized()}
+ATARI = PRIORITIZED | {"frame_stack": jrp.FrameStack(4)}
+
+
+@pytest.mark.parametrize(
+    ("cycle", "obs", "capacity", "options", "most"),
+    [
+        (our_cycles.uniform(1), jnp.zeros(17), 2**20, {}, 14),
+        (our_cycles.uniform(3), jnp.zeros(17), 2**20, {}, 16),
+        (our_cycles.prioritized, jnp.zeros(17), 2**20, PRIORITIZED, 32),
+        (our_cycles.uniform(1), jnp.zeros(48), 2**22, {"num_envs": 4096}, 18),
+        (our_cycles.prioritized, jnp.zeros((84, 84), jnp.uint8), 10**6, ATARI, 36),
+    ],
+    ids=["uniform", "n = 3", "prioritized", "4,096 environments", "Atari"],
+)
+def test_a_step_launches_few_kernels(cycle, obs, capacity, options, most):
+    def one_step(buffer, inputs):
+        transition, _, key = inputs
+        return cycle(buffer, transition, key)
+
+    options = {"num_envs": 16, "min_episode_length": 16} | options
+    example = step(obs, obs, action=jnp.zeros(6))
+    with laid_out_for("gpu"):
+        jitted, *arguments = prepare(one_step, "alone", capacity, options, example=example)
+    compiled = jitted.lower(*targets.on_one("gpu", arguments)).compile()
+    operations = targets.operations(compiled)
+    assert set(operations) == {"fusion"}  # no loop, and no copy
+    assert operations.total() <= most
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20

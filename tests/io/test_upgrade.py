@@ -1,0 +1,104 @@
+import itertools
+
+import chex
+import flax.serialization
+import jax
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import KEY, PLAIN, counting_ring, devices, step
+from tests.io import released
+from tests.layouts import LAYOUTS, laid_out_for
+
+
+def raw(value):
+    return flax.serialization.msgpack_restore(flax.serialization.to_bytes(value))
+
+
+@pytest.mark.slow
+def test_any_layout_becomes_any_other_bit_for_bit():
+    priority = np.random.default_rng(0).random((2, 1500, 2), np.float32)
+    items = released.ring_items(0, 1500) | {"wide": np.ones((1500, 2, 10, 10), np.float32)}
+
+    def agent(priority):
+        ring = jrp.init_ring(
+            jax.tree.map(lambda x: x[0, 0], items), 2200, num_envs=2, priority=PLAIN
+        )
+        return jrp.extend(ring, items, priority=priority)
+
+    stacks = {}
+    for layout in LAYOUTS:
+        with laid_out_for(layout):
+            stacks[layout] = jax.vmap(agent)(priority)
+    for source, target in itertools.permutations(LAYOUTS, 2):
+        upgraded = jrp.upgrade(
+            raw(stacks[source]), like=jax.eval_shape(lambda x: x, stacks[target])
+        )
+        chex.assert_trees_all_equal(upgraded, stacks[target], strict=True)
+
+
+@pytest.mark.parametrize(("source", "target"), [("cpu", "tpu"), ("tpu", "cpu")])
+def test_keys_in_an_orbax_checkpoint(source, target, tmp_path):
+    keys = jax.random.split(KEY, 3)
+    with laid_out_for(source), orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "own", jrp.extend(jrp.init_ring(KEY, 3), keys))
+    with laid_out_for(target):
+        ring = jrp.upgrade(checkpointer.restore(tmp_path / "own"), like=jrp.init_ring(KEY, 3))
+    assert (jrp.peek(ring).data == keys).all()
+
+
+def test_the_result_is_on_likes_devices_and_owns_its_memory():
+    items = np.arange(12).reshape(3, 4)
+    ring = jrp.extend(jrp.init_ring(0, 12, num_envs=4), items)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(2)), "envs"), jax.P("envs"))
+
+    def empty():
+        return jrp.init_ring(0, 12, num_envs=4, device=sharding)
+
+    for like in (empty(), jax.eval_shape(empty)):
+        sharded = jrp.upgrade(flax.serialization.to_state_dict(ring), like=like)
+        assert all(leaf.sharding == sharding for leaf in jax.tree.leaves(sharded))
+        np.testing.assert_array_equal(jrp.peek(sharded).data, items)
+    single = jrp.upgrade(raw(sharded), like=ring)
+    chex.assert_trees_all_equal(single, ring)
+    jrp.clear(jrp.upgrade(flax.serialization.to_state_dict(ring), like=ring), donate=True)
+    assert jrp.size(ring) == 12
+
+
+def with_layout(state, mark):
+    return state | {"_layout": {mark: np.zeros(1, bool)}}
+
+
+@pytest.mark.parametrize(
+    ("change", "like", "message"),
+    [
+        (dict, lambda: jrp.init_ring(0, 5), "capacity of each environment is 4, and not 5"),
+        (dict, lambda: jrp.init_ring(0, 8, num_envs=2), "number of environments is 1, and not 2"),
+        (dict, lambda: jrp.init_ring(0.0, 4), "shapes and dtypes"),
+        (dict, lambda: jrp.init_ring({"x": 0}, 4), "no _items/items/x"),
+        (dict, lambda: jrp.init_ring(0, 4, priority=PLAIN), "priorities is False"),
+        (dict, lambda: jrp.init(step(0, 0), 4), "shapes and dtypes"),
+        (dict, lambda: jrp.Normalizer.init(0.0), "no _moments"),
+        (dict, jax.vmap(lambda: jrp.init_ring(0, 4), axis_size=2), r"expected .* \(2, 1\)"),
+        (lambda x: {"replay": x}, lambda: counting_ring(4), r"\['replay'\]. Pass the entry"),
+        (lambda x: with_layout(x, "v99_"), lambda: counting_ring(4), "a newer jaxreplay"),
+        (lambda x: x | {"_items": {"items": np.ones(3)}}, lambda: counting_ring(4), "no layout"),
+    ],
+)
+def test_another_stores_state_is_refused(change, like, message):
+    with pytest.raises(ValueError, match=message):
+        jrp.upgrade(change(raw(counting_ring(4))), like=like())
+
+
+def test_no_leaf_of_a_normalizer_is_dropped():
+    with pytest.raises(ValueError, match="more leaves"):
+        jrp.upgrade(raw(jrp.Normalizer.init([0.0, 0.0])), like=jrp.Normalizer.init([0.0]))
+
+
+def test_arguments_of_the_wrong_type():
+    with pytest.raises(TypeError, match="nested dict"):
+        jrp.upgrade(b"bytes", like=counting_ring(4))
+    with pytest.raises(TypeError, match="like must be a Buffer"):
+        jrp.upgrade({}, like={"replay": counting_ring(4)})
