@@ -69,7 +69,7 @@ def init(
     _check_addressable(length * envs, (slots_for(window, frame_stack) + 1) * own_envs)
     if starts is not None:
         _check_starts(starts, frame_stack, length, envs)
-    layout = Layout.for_platform(platform_of(device))
+    layout = Layout.for_platform(platform_of(device), length)
     if priority is not None:
         priority = check_prioritized(priority, own_envs, length, layout.fan_out)
     contents = name_contents(spec, envs, length, window, frame_stack, starts)

@@ -1,4 +1,4 @@
-"""Loops that also work inside `shard_map`."""
+"""Loops and branches that also work inside `shard_map`."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from jaxreplay.records import PyTree
 
 def vary_with(carry: PyTree, inputs: PyTree) -> PyTree:
     """Inside `shard_map`, marks a loop's carry as varying over every mesh axis its inputs do."""
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves((carry, inputs))))
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves((carry, inputs))))
     if not axes:
         return carry
     return jax.tree.map(
-        lambda leaf: jax.lax.pcast(leaf, tuple(axes - _varying_axes(leaf)), to="varying"), carry
+        lambda leaf: jax.lax.pcast(leaf, tuple(axes - varying_axes(leaf)), to="varying"), carry
     )
 
 
-def _varying_axes(array: jax.Array) -> frozenset[Any]:
+def varying_axes(array: jax.Array) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying

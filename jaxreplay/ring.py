@@ -57,7 +57,7 @@ def init_ring(
             f"capacity {length * envs:,} needs {slots:,} slots, and an int32 index can address "
             f"2**31 - 1. Lower capacity."
         )
-    layout = Layout.for_platform(platform_of(device))
+    layout = Layout.for_platform(platform_of(device), length)
     if priority is not None:
         priority = check_prioritized(priority, own_envs, length, layout.fan_out)
     mark = layout.mark(name_contents(spec, envs, length), spec, priority is not None)

@@ -1,11 +1,13 @@
 """Reads, writes and barriers in the forms that XLA compiles well: in place, and computed once."""
 
+import collections
 from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.compiling import varying_axes
 from jaxreplay.records import PyTree
 
 # Rows, or rows and columns of one shape.
@@ -36,7 +38,7 @@ def materialize_on_accelerator(tree: PyTree) -> PyTree:
     """Has a GPU or TPU finish all of `tree` before it uses any of it."""
     if not jax.tree.leaves(tree):
         return tree
-    return jax.lax.platform_dependent(tree, cpu=_unchanged, default=jax.lax.optimization_barrier)
+    return jax.lax.platform_dependent(tree, cpu=_unchanged, default=_behind_barrier)
 
 
 def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
@@ -137,11 +139,20 @@ def after(tree: PyTree, earlier: PyTree) -> PyTree:
     arrays = [array for array in jax.tree.leaves(earlier) if array.size]
     if not arrays:
         return tree
-    return jax.lax.platform_dependent(tree, arrays, cpu=_after_probing, default=_after_barrier)
+    return jax.lax.platform_dependent(tree, arrays, cpu=_after_probing, default=_behind_barrier)
 
 
-def _after_barrier(tree: PyTree, arrays: list[jax.Array]) -> PyTree:
-    return jax.lax.optimization_barrier((tree, arrays))[0]
+def _behind_barrier(tree: PyTree, earlier: PyTree = ()) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    # Inside `shard_map`, a barrier would make each array vary over all the others' mesh axes.
+    groups: dict[Any, dict[int, jax.Array]] = collections.defaultdict(dict)
+    for number, leaf in enumerate(leaves):
+        if leaf.size:
+            groups[varying_axes(leaf)][number] = leaf
+    for group in groups.values():
+        for number, leaf in jax.lax.optimization_barrier((group, earlier))[0].items():
+            leaves[number] = leaf
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _after_probing(tree: PyTree, arrays: list[jax.Array]) -> PyTree:

@@ -61,6 +61,50 @@ class TestOnTheCpu:
         test_against_model.test_priorities_match_the_log(setup)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"priority": PLAIN},
+        {
+            "priority": PLAIN,
+            "starts": jrp.Starts(2, burn_in=1, cross_episodes=True, full_stack=True),
+        },
+    ],
+    ids=["uniform", "prioritized", "starts"],
+)
+def test_a_wide_run_on_the_default_device_equals_the_cpus(options):
+    """On a GPU, this many threads would show a race between writes, or in duplicates' updates."""
+    envs, rng = 1024, np.random.default_rng(0)
+    obs = rng.integers(0, 100, (41, envs, 5)).cumsum(0)
+    rarely = rng.random((5, 40, envs)) < 0.08
+    # Some steps are breaks, and some are refused for an action that its dtype cannot hold.
+    fields = obs[:-1] + rarely[0, ..., None], 300 * rarely[1], obs[1:, :, 0], *rarely[2:4], obs[1:]
+    inputs = jrp.Transition(*fields, extras=obs[1:, :, 1]), ~rarely[4]
+    example = step(obs[0, 0], obs[0, 0], action=np.uint8(0), extras=0)
+    shape = {"num_envs": envs, "min_episode_length": 8, "frame_stack": jrp.FrameStack(2)}
+
+    def cycle(buffer, x):
+        buffer = jrp.add(buffer, x[0], mask=x[1])
+        batch = jrp.sample(buffer, KEY, 4096, n_step=3, gamma=0.5, uniform=True)
+        buffer = jrp.update_extras(buffer, batch.index, jnp.arange(4096))
+        if options:
+            buffer = jrp.update_priorities(buffer, batch.index, 2.0 ** (np.arange(4096) % 4))
+        return buffer, batch.replace(probability=None)
+
+    def run(inputs):
+        buffer = jrp.init(example, 12 * envs, **shape, **options)
+        buffer, batches = jax.lax.scan(cycle, buffer, inputs)
+        return jrp.extend(buffer, inputs[0], mask=inputs[1]), batches
+
+    with laid_out_for("gpu"), accelerator_code():
+        came = jax.device_get(jax.jit(run)(inputs))
+    with laid_out_for("gpu"):
+        expected = jax.device_get(jax.jit(run)(jax.device_put(inputs, jax.devices("cpu")[0])))
+    assert min(jax.tree.leaves(jrp.stats(came[0]).replace(sizes=None, starts=None))) > 0
+    chex.assert_trees_all_close(came, expected, rtol=1e-6)
+
+
 def test_a_named_device_decides_the_trees_width():
     with laid_out_for("gpu"):
         on_the_host = jrp.init(step(0, 0), 100, priority=PLAIN, device=jax.devices("cpu")[0])

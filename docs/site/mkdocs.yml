@@ -29,6 +29,7 @@ nav:
       - Environments: environments.md
       - Offline data and mixing: datasets.md
   - Long runs:
+      - GPUs and TPUs: accelerators.md
       - Hidden copies: copies.md
       - Checkpoints: checkpoints.md
       - Sharding: sharding.md

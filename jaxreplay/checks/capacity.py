@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxreplay.checks import options
 from jaxreplay.prioritized import Prioritized
-from jaxreplay.storage.tree import leaves_for
+from jaxreplay.storage.layout import leaves_for
 
 
 def check_capacity(capacity: Any, num_envs: Any) -> tuple[int, int]:

@@ -126,7 +126,7 @@ def _same_form(state: Mapping[str, Any], path: _Path, like: Any) -> Any:
 
 
 def _shardings(like: Any) -> PyTree:
-    if isinstance(like, Store) and like._shards and not stack_shape(like):
+    if isinstance(like, Buffer | Ring) and like._shards and not stack_shape(like):
         return like._shards.sharding(0)  # which `jax.eval_shape` leaves out of its shapes
     return jax.tree.map(
         lambda x: getattr(x, "sharding", None) if getattr(x, "committed", True) else None, like

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.compiling import vary_with
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage import running, wrap
 from jaxreplay.storage.observations import slots_taken
@@ -40,8 +41,12 @@ def write_transitions(
 ) -> Buffer:
     """Writes the transitions that `mask` picks, refusing those that do not `fit`."""
     growth, begins, plan = _plan(buffer, steps, mask, fits, priority)
-    streams, number, new = plan.streams, plan.number, Slots(plan.slot, plan.slot >= 0)
-    next_slots = Slots(plan.next_slot, new.where)
+    # A CPU simplifies much if the mask is a constant. An accelerator would spend a kernel on it.
+    keep = jax.lax.platform_dependent(
+        cpu=lambda: vary_with(growth.new.where, plan.slot), default=lambda: plan.slot >= 0
+    )
+    streams, number, new = plan.streams, plan.number, Slots(plan.slot, keep)
+    next_slots = Slots(plan.next_slot, keep)
     observations = buffer._observations.write(steps.obs, steps.next_obs, next_slots, begins)
     obs_slot = wrap.backward(plan.next_slot, 1, observations.slots)
     row = Row(obs_slot, number, steps.terminated, steps.truncated, steps.reward)
@@ -78,7 +83,7 @@ class _Plan(NamedTuple):
     streams: Streams
     episode_steps: jax.Array
     events: dict[str, jax.Array]
-    slot: jax.Array  # of each step's row; -1 if it is left out, which spares a kernel for the mask
+    slot: jax.Array  # of each step's row; -1 if it is left out
     next_slot: jax.Array  # of its `next_obs`
     number: jax.Array  # in its episode
     cut: Slots  # the rows that now read as truncated

@@ -19,7 +19,9 @@ from jaxreplay.storage.packing import Flat, Grouped, Natural, Padded
 
 # Raise this whenever an array of every buffer or ring changes its meaning.
 _VERSION = 1
-_MOST_PADDING = 0.29  # of an item; a buffer stays within 1.3 times its size on a CPU
+_MOST_PADDING = 0.29  # so that a buffer stays within 1.3 times its size on a CPU
+# An environment's top level is at most this wide, or one family. Those above are summed to draw.
+_TOP_WIDTH = 16
 # Orbax reports a key that it did not find, and nothing else of ours.
 _HINT = "_if_this_differs_use_jaxreplay_upgrade"
 
@@ -30,11 +32,17 @@ class Layout:
     in_lanes: bool  # whether every large array has one axis, or rows of whole tiles
 
     @classmethod
-    def for_platform(cls, platform: str) -> Self:
+    def for_platform(cls, platform: str, length: int) -> Self:
+        """For a store whose environments each have room for `length` items."""
         # A CPU pays for every child in the tree, and an accelerator for every level's kernels.
-        # A TPU keeps an array transposed if its rows do not fill its tiles, and then converts
-        # all of it for each write.
-        return cls(fan_out=8 if platform == "cpu" else 32, in_lanes=platform == "tpu")
+        if platform != "tpu":
+            return cls(fan_out=8 if platform == "cpu" else 32, in_lanes=False)
+        # A TPU has little memory, and a wide tree may have up to twice the leaves that it needs.
+        most = (1 + _MOST_PADDING) * leaves_for(length, 8)[0]
+        fan_out = max(each for each in (8, 16, 32) if leaves_for(length, each)[0] <= most)
+        # It keeps an array transposed if its rows do not fill its tiles, and then converts all
+        # of it for each write.
+        return cls(fan_out, in_lanes=True)
 
     def packing(self, spec: jax.ShapeDtypeStruct, num_envs: int, slots: int) -> Natural:
         """How to keep `slots` items like `spec` for each environment."""
@@ -58,6 +66,14 @@ class Layout:
         as_bits = any(stored_dtype(x.dtype) != x.dtype for x in jax.tree.leaves(spec))
         changes = "_lanes" * self.in_lanes + "_bits" * as_bits
         return contents + f"_tree{self.fan_out}" * prioritized + changes + _HINT * bool(changes)
+
+
+def leaves_for(length: int, fan_out: int) -> tuple[int, int]:
+    """An environment's number of leaves in the tree, padding included, and of levels above them."""
+    depth = 0
+    while length > max(_TOP_WIDTH, fan_out):
+        length, depth = -(-length // fan_out), depth + 1
+    return length * fan_out**depth, depth
 
 
 def name_contents(spec: PyTree, num_envs: int, length: int, *options: Any) -> str:

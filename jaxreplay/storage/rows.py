@@ -57,16 +57,23 @@ class Rows(struct.PyTreeNode):
         `last_step` is the step number of each environment's newest row before the block.
         """
         address, cut_address = map(self.words.write_address, (at, cut))
-        if len(address) > 1:
+
+        def in_two_scatters(rows: Self) -> Self:
             flag, word = (jnp.full_like(cut_address, x) for x in (_TRUNCATED, _STATUS))
-            return self.write_at(address, row)._write_words(cut_address, word, flag, "add")
-        # One step can cut only that newest row. Its status is known, so one scatter sets both.
-        status = last_step << _STEP_SHIFT | _TRUNCATED
-        values = jnp.concatenate([_pack(row), status[None, :, None]], axis=-1)
-        word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)
-        is_cut = word == values.shape[-1] - 1
-        address = jnp.where(is_cut, cut_address[..., None], address[..., None])
-        return self._write_words(address, jnp.where(is_cut, _STATUS, word), values, "set")
+            return rows.write_at(address, row)._write_words(cut_address, word, flag, "add")
+
+        def in_one_launch(rows: Self) -> Self:
+            # One step can cut only that newest row, whose whole status is known without a read.
+            status = last_step << _STEP_SHIFT | _TRUNCATED
+            values = jnp.concatenate([_pack(row), status[None, :, None]], axis=-1)
+            word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)
+            is_cut = word == values.shape[-1] - 1
+            both = jnp.where(is_cut, cut_address[..., None], address[..., None])
+            return rows._write_words(both, jnp.where(is_cut, _STATUS, word), values, "set")
+
+        if len(address) > 1:
+            return in_two_scatters(self)
+        return jax.lax.platform_dependent(self, cpu=in_two_scatters, default=in_one_launch)
 
     def write_at(self, address: jax.Array, row: Row) -> Self:
         return self.replace(words=self.words.write_at(address, _pack(row)))

@@ -7,20 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.layout import Layout, leaves_for
 from jaxreplay.storage.packing import Natural
 from jaxreplay.xla import after, put, put_largest
-
-# An environment's top level is at most this wide, or one family. Those above are summed to draw.
-_TOP_WIDTH = 16
-
-
-def leaves_for(length: int, fan_out: int) -> tuple[int, int]:
-    """An environment's number of leaves, padding included, and of levels above them."""
-    depth = 0
-    while length > max(_TOP_WIDTH, fan_out):
-        length, depth = -(-length // fan_out), depth + 1
-    return length * fan_out**depth, depth
 
 
 class SumTree(struct.PyTreeNode):

@@ -11,7 +11,7 @@ import pytest
 import jaxreplay as jrp
 from tests import test_against_model, test_transformations
 from tests.helpers import KEY, PLAIN, contents, step
-from tests.layouts import LAYOUTS, laid_out_for
+from tests.layouts import LAYOUTS, accelerator_code, laid_out_for
 from tests.scripts import Setup, recorded, stack
 
 TPUS = [name for name in LAYOUTS if name.startswith("tpu")]
@@ -42,7 +42,7 @@ def test_reads_match_the_log(layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", TPUS)
 def test_single_steps_and_priorities_match_the_log(layout):
-    with laid_out_for(layout):
+    with laid_out_for(layout), accelerator_code():
         setup = Setup(66, 2, min_episode_length=8, stack=2, n_step=2)
         test_against_model.test_priorities_match_the_log(setup)
 
@@ -114,6 +114,12 @@ def test_a_tpus_arrays_are_flat_or_fill_its_lanes(seed):
                 assert array.ndim == 1 or (array.ndim == 2 and array.shape[1] % 128 == 0)
                 assert max(array.shape) < 2**31
         assert size_of(tpu) <= 1.3 * size_of(cpu)
+
+
+@pytest.mark.parametrize("length", [17, 33, 257, 1025, 4097, 2**15 + 1, 2**20 + 1])
+def test_a_tpus_tree_is_not_mostly_padding(length):
+    cpu, tpu = (shapes(x, jrp.init_ring, True, length, priority=PLAIN) for x in ("cpu", "tpu"))
+    assert size_of(tpu) <= 1.3 * size_of(cpu)
 
 
 def test_a_million_frames_fit_a_tpu():
