@@ -2,7 +2,6 @@
 
 import collections
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.checks import options
 from jaxreplay.io import folder, parts, restoring, tables
-from jaxreplay.io.description import Saved, stack_shape
+from jaxreplay.io.description import Saved
 from jaxreplay.io.exporting import export
 from jaxreplay.io.structure import Json
 
 
 def write(data: Path, first_stream: int, value: Saved) -> None:
     """Leaves the group's entry in a file, for the process that writes the manifest."""
-    dims = len(stack_shape(value)) + 1
-    if max(math.prod(leaf.shape[:dims]) for leaf in jax.tree.leaves(value)) > options.INT32_MAX:
-        raise ValueError("Together these buffers pass 2**31 - 1 slots. Save them one by one.")
     written: dict[str, list[Json]] = collections.defaultdict(list)
     for table, columns in export(value):
         name = f"{table}-{first_stream}-{len(written[table])}"

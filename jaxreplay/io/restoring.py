@@ -94,7 +94,9 @@ def _write(stacked: Any, env: jax.Array, place: jax.Array, columns: Table, table
     store = write[table](
         tables.side_by_side(stacked), jnp.maximum(env, 0), place, columns, env >= 0
     )
-    return jax.tree.map(lambda old, new: new.reshape(old.shape), stacked, store)
+    leaves, structure = jax.tree.flatten(stacked)
+    pairs = zip(leaves, jax.tree.leaves(store), strict=True)
+    return jax.tree.unflatten(structure, [new.reshape(old.shape) for old, new in pairs])
 
 
 def _write_items(

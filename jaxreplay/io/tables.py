@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.checks.options import is_key
+from jaxreplay.checks.options import INT32_MAX, is_key
 from jaxreplay.io.parts import Table
 from jaxreplay.records import PyTree
+from jaxreplay.storage.columns import Columns
 
 # The column of the table "streams" that gives each stream's rows in another table.
 SIZE_COLUMNS = {"items": "size", "observations": "observations", "starts": "starts"}
@@ -30,8 +31,24 @@ def padded(column: np.ndarray, fill: int = 0) -> np.ndarray:
 
 def side_by_side(store: Any) -> Any:
     """A vmapped stack of stores as one store with all of their environments. Free under jit."""
-    dims = store._streams.size.ndim
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, dims), store)
+    stack_dims = store._streams.size.ndim - 1
+
+    def is_columns(part: Any) -> bool:
+        return isinstance(part, Columns)
+
+    def join(part: Any) -> Any:
+        if is_columns(part):
+            return part.side_by_side(stack_dims)
+        return jax.lax.collapse(part, 0, stack_dims + 1)
+
+    if not stack_dims:
+        return store
+    joined = jax.tree.map(join, store, is_leaf=is_columns)
+    parts = jax.tree.leaves(joined, is_leaf=is_columns)
+    envs = joined._streams.num_envs
+    if max(envs * (x.length + 1) if is_columns(x) else len(x) for x in parts) > INT32_MAX:
+        raise ValueError("Together these buffers pass 2**31 - 1 slots. Save them one by one.")
+    return joined
 
 
 def to_columns(**trees: PyTree) -> Table:

@@ -105,6 +105,7 @@ def _plan(
     number, episode_steps = running.count_since(begins, keep, buffer._episode_steps)
     plan = _Plan(
         streams=growth.after,
+        # It stops one above the step numbers, so that `last_step` is right even there.
         episode_steps=jnp.where(is_open, jnp.minimum(episode_steps, MAX_STEP + 1), 0),
         events=_events(growth, refused, priority) | {"breaks": breaks.sum(0)},
         slot=jnp.where(keep, growth.new.slot, -1),

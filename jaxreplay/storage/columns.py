@@ -10,7 +10,7 @@ from flax import struct
 from jaxreplay.records import PyTree
 from jaxreplay.storage.dtypes import decode, encode
 from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.packing import Natural
+from jaxreplay.storage.packing import Flat, Natural, Stacked
 from jaxreplay.storage.streams import Slots
 from jaxreplay.xla import after_prefetch
 
@@ -41,6 +41,17 @@ class Columns(struct.PyTreeNode):
         """Maps `function(packing, array, *leaves)` over the leaves."""
         packings = iter(self.packings)
         return jax.tree.map(lambda *leaves: function(next(packings), *leaves), self.items, *trees)
+
+    def side_by_side(self, stack_dims: int) -> Self:
+        """A vmapped stack of these as one, with all of their environments."""
+        packings, arrays = [], []
+        for packing, array in zip(self.packings, jax.tree.leaves(self.items), strict=True):
+            if is_flat := type(packing) is Flat:
+                packing = Stacked(packing.spec, packing.slots, array.shape[-1] // packing.width)
+            packings.append(packing)
+            arrays.append(jax.lax.collapse(array, 0, stack_dims + (not is_flat)))
+        items = jax.tree.unflatten(jax.tree.structure(self.items), arrays)
+        return self.replace(items=items, packings=tuple(packings))
 
     def address(self, env: jax.Array, slot: jax.Array) -> jax.Array:
         """`slot` may have more trailing axes than `env`."""

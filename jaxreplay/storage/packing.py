@@ -131,3 +131,14 @@ class Grouped(Flat):
     def locate(self, address: jax.Array, element: jax.Array) -> tuple[jax.Array, ...]:
         env, slot = jnp.divmod(address, self.slots)
         return env * self._rows_per_env + slot // LANES, slot % LANES * self.width + element
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacked(Flat):
+    """The flat arrays of vmapped stores as one, each a row. End to end they could pass an int32."""
+
+    items_per_row: int
+
+    def locate(self, address: jax.Array, element: jax.Array) -> tuple[jax.Array, ...]:
+        row, item = jnp.divmod(address, self.items_per_row)
+        return row, item * self.width + element

@@ -11,8 +11,9 @@ import orbax.checkpoint as orbax
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import exporting
+from jaxreplay.io import exporting, tables
 from tests.helpers import KEY, PLAIN, filled, path, pick, step
+from tests.layouts import laid_out_for
 from tests.scripts import Setup, recorded, stack
 
 PRIORITY = jrp.Prioritized(alpha=0.7, epsilon=0.1, floor=0.2)
@@ -79,7 +80,8 @@ def test_capacity_and_size_come_back(adds, size, tmp_path):
     assert jrp.size(jrp.add(loaded, step(adds, adds + 1), donate=True)) == min(adds + 1, 4)
 
 
-def test_vmapped_buffers_keep_their_own_options(tmp_path):
+@pytest.mark.parametrize("layout", ["cpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_vmapped_buffers_keep_their_own_options(layout, tmp_path):
     setup = Setup(12, 2, stack=2)
     data = stack([stack([recorded(setup, 3 * a + b, 9)[:2] for b in range(3)]) for a in range(2)])
 
@@ -91,9 +93,23 @@ def test_vmapped_buffers_keep_their_own_options(tmp_path):
         buffer = jrp.add(buffer, jax.tree.map(lambda leaf: leaf[0], data[0]))
         return jrp.sample(buffer, KEY, 16), jrp.stats(buffer)
 
-    buffers = jax.vmap(jax.vmap(agent))(np.linspace(0, 1, 6).reshape(2, 3), data)
+    with laid_out_for(layout):
+        buffers = jax.vmap(jax.vmap(agent))(np.linspace(0, 1, 6).reshape(2, 3), data)
+        loaded = reloaded(buffers, tmp_path)
     use = jax.jit(jax.vmap(jax.vmap(use)))
-    chex.assert_trees_all_equal(use(reloaded(buffers, tmp_path), data), use(buffers, data))
+    chex.assert_trees_all_equal(use(loaded, data), use(buffers, data))
+
+
+@pytest.mark.parametrize("layout", ["cpu", "tpu"])
+def test_a_stack_is_limited_by_its_slots_and_not_its_elements(layout):
+    def joined(members):
+        make = jax.vmap(lambda: jrp.init_ring(np.zeros(17), 2**22), axis_size=members)
+        with laid_out_for(layout):
+            return jax.eval_shape(lambda: tables.side_by_side(make()))
+
+    assert max(max(leaf.shape) for leaf in jax.tree.leaves(joined(500))) < 2**31
+    with pytest.raises(ValueError, match="Save them one by one"):
+        joined(512)
 
 
 def test_a_ring_of_any_plain_pytree_and_dtype(tmp_path):
