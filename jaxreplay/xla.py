@@ -11,14 +11,14 @@ from jaxreplay.compiling import varying_axes
 from jaxreplay.records import PyTree
 
 # Rows, or rows and columns of one shape.
-Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
+_Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
 
 _DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _SHORT_ROW, _LONG_RUN = 256, 8  # in bytes, and in rows
 _WIDE_ROW = 1024  # in bytes
 _FEW = 32  # up to here, comparing with every value beats a binary search
-_FEW_PAIRS = 2**22  # the same for all comparisons together, on an accelerator
+_FEW_PAIRS = 2**20  # the same for all comparisons together, on an accelerator
 _NOWHERE = np.array([-1, -1], np.int32)
 
 
@@ -46,8 +46,8 @@ def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> 
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
 
 
-def count_at_most(ascending: jax.Array, limit: jax.Array) -> jax.Array:
-    """How many values are at most each `limit`."""
+def count_at_most(ascending: jax.Array, limit: jax.Array, copies: int = 1) -> jax.Array:
+    """How many values are at most each `limit`. Under `vmap`, say how many `copies` of it run."""
 
     def search(method: str = "scan_unrolled") -> jax.Array:
         return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
@@ -58,7 +58,7 @@ def count_at_most(ascending: jax.Array, limit: jax.Array) -> jax.Array:
 
     if len(ascending) <= _FEW:
         return search("compare_all")
-    if len(ascending) * limit.size > _FEW_PAIRS:
+    if len(ascending) * limit.size * copies > _FEW_PAIRS:
         return search()
     return jax.lax.platform_dependent(cpu=search, default=compare_in_one_kernel)
 
@@ -109,7 +109,7 @@ def after_prefetch(tree: PyTree, arrays: PyTree, rows: jax.Array) -> PyTree:
 
 
 def put(
-    array: jax.Array, rows: Where, values: jax.Array, how: Literal["set", "add", "max"] = "set"
+    array: jax.Array, rows: _Where, values: jax.Array, how: Literal["set", "add", "max"] = "set"
 ) -> jax.Array:
     """Writes `values` to `array[rows]`, dropping negative rows.
 
@@ -125,7 +125,7 @@ def put(
     return getattr(array.at[at], how)(values, **_DROP)
 
 
-def put_largest(array: jax.Array, rows: Where, values: jax.Array) -> jax.Array:
+def put_largest(array: jax.Array, rows: _Where, values: jax.Array) -> jax.Array:
     """Like `put`, for values of at least 0. Of duplicates the largest wins, on every backend."""
     return put(put(array, rows, jnp.zeros_like(values)), rows, values, "max")
 

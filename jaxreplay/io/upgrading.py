@@ -46,8 +46,9 @@ def upgrade(state: Mapping[str, Any], *, like: Like) -> Like:
     check_saveable("like", like)
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a nested dict of arrays, got {type(state).__name__}.")
+    restore: Any = _restore_store if isinstance(like, Store) else _restore_normalizer
     try:
-        restored = _restore_store(state, like) if isinstance(like, Store) else _restore(state, like)
+        restored = restore(state, like)
     except ValueError as error:
         kind = type(like).__name__
         raise ValueError(f"jaxreplay.upgrade cannot make this state a {kind}: {error}") from None
@@ -85,7 +86,7 @@ def _restore_store(state: Mapping[str, Any], like: Any) -> Any:
     return jax.tree.map_with_path(restore, like, is_leaf=lambda x: isinstance(x, Columns | SumTree))
 
 
-def _restore(state: Mapping[str, Any], like: Normalizer) -> Normalizer:
+def _restore_normalizer(state: Mapping[str, Any], like: Normalizer) -> Normalizer:
     restored = jax.tree.map_with_path(lambda keys, x: _same_form(state, _names(keys), x), like)
     if len(jax.tree.leaves(state)) > len(jax.tree.leaves(like)):
         raise ValueError("its example has more leaves than like's.")
@@ -103,10 +104,8 @@ def _gather(state: Mapping[str, Any], path: _Path, like: PyTree) -> PyTree:
 def _look_up(state: Any, path: _Path) -> Any:
     """Flax turns a list into a dict, and Orbax keeps it."""
     for depth, name in enumerate(path):
-        entries = dict(enumerate(state)) if isinstance(state, list | tuple) else state
-        entries = (
-            {str(key): x for key, x in entries.items()} if isinstance(entries, Mapping) else {}
-        )
+        state = dict(enumerate(state)) if isinstance(state, list | tuple) else state
+        entries = {str(key): x for key, x in state.items()} if isinstance(state, Mapping) else {}
         if name not in entries:
             hint = "" if depth else " Pass the entry of your checkpoint that holds it."
             raise ValueError(f"it has no {'/'.join(path[: depth + 1])}, only {[*entries]}.{hint}")
@@ -139,12 +138,15 @@ def _parts(store: Store) -> dict[str, Any]:
 
 
 def _from_flax(like: Any, state: dict[str, Any]) -> Any:
+    """Takes the place of Flax's own restoring, which would refuse another layout."""
     if [*state.get("_layout", ())] != [*like._layout]:
         return upgrade(state, like=like)
     return like.replace(**flax.serialization.from_state_dict(_parts(like), state))
 
 
+def _to_flax(store: Store) -> dict[str, Any]:
+    return flax.serialization.to_state_dict(_parts(store))
+
+
 for _kind in (Buffer, Ring):
-    flax.serialization.register_serialization_state(
-        _kind, lambda store: flax.serialization.to_state_dict(_parts(store)), _from_flax, True
-    )
+    flax.serialization.register_serialization_state(_kind, _to_flax, _from_flax, override=True)

@@ -1,7 +1,7 @@
 """How a store's arrays are shaped for its platform, and a mark of that in its raw state.
 
 This is the one place that decides it. A store keeps its layout wherever it is moved, and every
-layout gives the same results on every platform.
+layout is right on every platform.
 """
 
 import dataclasses

@@ -1,5 +1,6 @@
 """A ring that stores each observation once: an episode of n steps takes n + 1 adjacent slots."""
 
+import functools
 from typing import Self
 
 import jax
@@ -80,7 +81,8 @@ class Observations(struct.PyTreeNode):
         """
         newer = wrap.backward(self.newest_slot[None], slot, self.slots)
         lasts = jnp.where(held, self.window - newer, INT32_MAX)
-        return jax.vmap(count_at_most, 1, 1)(lasts, appended)
+        count = functools.partial(count_at_most, copies=len(self.newest_slot))
+        return jax.vmap(count, 1, 1)(lasts, appended)
 
     def find_beginnings(
         self, obs: PyTree, next_obs: PyTree, where: jax.Array, may_continue: jax.Array
