@@ -16,8 +16,10 @@ import jaxreplay as jrp
 from benchmarks import workload
 from jaxreplay.xla import materialize
 
-# flashbax has two update routines, which it names after devices. Both run anywhere.
-ROUTINES = {"scan": "cpu", "bincount": "gpu"}
+# flashbax has two update routines, which it names after devices. Both run anywhere, but on an
+# accelerator the scan launches kernels for every priority, and its rounds would take minutes.
+_DEVICES = {"scan": "cpu", "bincount": "gpu"}
+ROUTINES = [*_DEVICES] if jax.default_backend() == "cpu" else ["bincount"]
 # Whether the weights' read of the tree is ordered before the update, by the peer's name.
 FORMS = {"flashbax as usual": False, "flashbax, tree copy avoided": True}
 
@@ -45,8 +47,8 @@ def prioritised_buffer(options: dict[str, int], routine: str) -> Any:
     # The factory would replace a `device` that this machine lacks.
     return dataclasses.replace(
         buffer,
-        add=functools.partial(buffer.add, device=ROUTINES[routine]),
-        set_priorities=functools.partial(buffer.set_priorities, device=ROUTINES[routine]),
+        add=functools.partial(buffer.add, device=_DEVICES[routine]),
+        set_priorities=functools.partial(buffer.set_priorities, device=_DEVICES[routine]),
     )
 
 

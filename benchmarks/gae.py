@@ -47,6 +47,8 @@ def run() -> Iterator[Result]:
         reward, values, terminated, truncated = rollout(time, envs)
         series = reward, values[:-1], values[1:], terminated, truncated
         calls = min(max(2**25 // reward.size, 10), 1000)
+        if jax.default_backend() != "cpu":  # where the peer launches kernels for every step
+            calls = min(calls, max(2**14 // time, 10))
         peer = time_calls(theirs, reward, values, terminated | truncated, calls=calls)
         yield from race(
             f"`compute_gae`, {time} x {envs}",

@@ -12,7 +12,7 @@ from jaxreplay.dispatch import compiled
 from jaxreplay.records import PyTree, Transition
 from jaxreplay.storage.block import longest_block, write_items, write_transitions
 from jaxreplay.storage.state import AnyStore, Buffer, Ring, Store, check_store, item_spec
-from jaxreplay.xla import select
+from jaxreplay.xla import materialize_on_accelerator, select
 
 
 def add(
@@ -116,6 +116,9 @@ def _add_block(
     spec, rows = item_spec(store), jax.tree.leaves(steps)[0].shape[:2]
     mask = jnp.ones(rows, bool) if mask is None else mask
     fits = arrays.rows_that_fit(steps, spec, rows) & room
+    if rows[0] > 1:
+        # If these are constants, a GPU's compiler takes many seconds to fold their running sums.
+        mask, fits = materialize_on_accelerator((mask, fits))
     checked = arrays.cast(steps, spec), mask, fits, jax.lax.stop_gradient(priority)
     if isinstance(store, Ring):
         return write_items(store, *checked)

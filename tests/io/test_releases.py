@@ -27,6 +27,14 @@ def folder(request, tmp_path_factory):
     return folder
 
 
+def without_a_target(path):
+    """As NumPy arrays, since Orbax would otherwise look for the devices that they were on."""
+    checkpointer = orbax.PyTreeCheckpointer()
+    saved = checkpointer.metadata(path).item_metadata.tree
+    on_host = jax.tree.map(lambda _: orbax.RestoreArgs(restore_type=np.ndarray), saved)
+    return checkpointer.restore(path, restore_args=on_host)
+
+
 @jax.jit
 def go_on(store, later):
     def seen(store):
@@ -53,7 +61,7 @@ def test_it_opens_in_every_way(folder, name, layout):
         today, loaded = released.VALUES[kind](), jrp.load(folder / "save" / name)
     like = jax.eval_shape(lambda: today)
     from_flax = flax.serialization.msgpack_restore(data)["replay"][name]
-    from_orbax = orbax.StandardCheckpointer().restore(folder / "orbax")["replay"][name]
+    from_orbax = without_a_target(folder / "orbax")["replay"][name]
     for opened in (
         loaded,
         jrp.upgrade(from_flax, like=like),
@@ -77,7 +85,7 @@ def test_it_holds_the_steps_that_were_added(folder):
 def test_orbax_restores_directly_or_names_upgrade(folder, name, layout):
     with laid_out_for(layout):
         today = released.VALUES[name]()
-    saved = orbax.StandardCheckpointer().restore(folder / "orbax")
+    saved = without_a_target(folder / "orbax")
     like = saved | {"replay": saved["replay"] | {name: today}}
     restore = functools.partial(orbax.StandardCheckpointer().restore, folder / "orbax", like)
     if name == "normalizer" or (name, layout) == ("plain", "cpu"):
