@@ -17,7 +17,7 @@ from benchmarks import workload
 from jaxreplay.xla import materialize
 
 # flashbax has two update routines, which it names after devices. Both run anywhere, but on an
-# accelerator the scan launches kernels for every priority, and its rounds would take minutes.
+# accelerator the scan launches kernels for every priority, so it is no contender there.
 _DEVICES = {"scan": "cpu", "bincount": "gpu"}
 ROUTINES = [*_DEVICES] if jax.default_backend() == "cpu" else ["bincount"]
 # Whether the weights' read of the tree is ordered before the update, by the peer's name.

@@ -1,5 +1,9 @@
 """A GPU's time for a replay step goes to launching kernels, so their number may not grow."""
 
+import math
+import re
+
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -8,7 +12,7 @@ from benchmarks import our_cycles
 from tests.compilers import targets
 from tests.helpers import step
 from tests.layouts import laid_out_for
-from tests.test_in_place import prepare
+from tests.test_in_place import batched, prepare
 
 PRIORITIZED = {"priority": jrp.Prioritized()}
 ATARI = PRIORITIZED | {"frame_stack": jrp.FrameStack(4)}
@@ -39,3 +43,14 @@ def test_a_step_launches_few_kernels(cycle, obs, capacity, options, most):
     assert set(operations) == {"fusion"}  # no loop, and no copy
     assert operations.total() <= most
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_the_compiler_is_not_left_to_compute_a_blocks_running_sums():
+    """It does so an element at a time, which takes a minute for thousands of environments."""
+    example = step(0.0, 0.0)
+    with laid_out_for("gpu"):
+        buffer = jrp.init(example, 2**16, num_envs=128)
+    arguments = targets.on_one("gpu", (buffer, batched(batched(example, 128), 32)))
+    program = jax.jit(jrp.extend, donate_argnums=0).lower(*arguments).compile().as_text()
+    shapes = re.findall(r"\[([\d,]+)\]\S* constant\(", program)
+    assert all(math.prod(map(int, shape.split(","))) < 128 for shape in shapes)
