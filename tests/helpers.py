@@ -97,5 +97,9 @@ def assert_frequencies(counts, probabilities):
     assert statistic < freedom * (1 - spread + 4.75 * math.sqrt(spread)) ** 3
 
 
+def size_of(tree):
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def temporary_bytes(jitted, *args):
     return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes

@@ -47,11 +47,11 @@ def read(folder: Path, part: Json) -> Table:
             raise ValueError(f"it is damaged: {part['name']}/{name} is not as it was written.")
     orbax, checkpointer = _orbax()
     stored = checkpointer.restore(folder, orbax.args.PyTreeRestore())
-    return {
-        key: np.zeros(x["shape"], dtype) if 0 in x["shape"] else stored[key].view(dtype)
-        for key, x in part["columns"].items()
-        for dtype in [jnp.dtype(x["dtype"])]
-    }
+
+    def column(key: str, shape: list[int], dtype: np.dtype[Any]) -> np.ndarray:
+        return np.zeros(shape, dtype) if 0 in shape else stored[key].view(dtype)
+
+    return {k: column(k, x["shape"], jnp.dtype(x["dtype"])) for k, x in part["columns"].items()}
 
 
 def _checksum(file: Path) -> int:

@@ -14,10 +14,8 @@ def draw_uniform(
     candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
 ) -> Draw:
     total = candidates.total()
-    number, size = (
-        materialize_on_cpu(random_below(key, shape, total)),
-        jnp.broadcast_to(total, shape),
-    )
+    number = materialize_on_cpu(random_below(key, shape, total))
+    size = jnp.broadcast_to(total, shape)
     return _weighted(candidates.index(number, size > 0), size, total[None], normalize, shards)
 
 

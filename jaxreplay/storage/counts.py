@@ -20,14 +20,11 @@ class Counts(struct.PyTreeNode):
     def add(self, **events: jax.Array) -> Self:
         """Adds a count, `[num_envs]`, to each event named."""
         # Selected, since a GPU gives a stack a kernel of its own.
-        column, added = (
-            jax.lax.broadcasted_iota(jnp.int32, self.low.shape, 1),
-            jnp.zeros_like(self.low),
-        )
+        column = jax.lax.broadcasted_iota(jnp.int32, self.low.shape, 1)
+        added = jnp.zeros_like(self.low)
         for name, count in events.items():
-            added = jnp.where(
-                column == EVENTS.index(name), count.astype(jnp.uint32)[:, None], added
-            )
+            is_its_column = column == EVENTS.index(name)
+            added = jnp.where(is_its_column, count.astype(jnp.uint32)[:, None], added)
         low = self.low + added
         return self.replace(low=low, high=self.high + (low < added).astype(jnp.uint32))
 

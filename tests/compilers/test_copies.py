@@ -1,7 +1,5 @@
 """The accelerators' own compilers write every store in place."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,15 +9,11 @@ import jaxreplay as jrp
 from tests import test_assert_in_place as faulty
 from tests import test_in_place as cycles
 from tests.compilers import targets
-from tests.helpers import KEY, step
+from tests.helpers import KEY, size_of, step
 from tests.layouts import laid_out_for
 from tests.test_in_place import EVERYTHING, FULL_WINDOWS, PLAIN, PRIORITIZED, STACKED, prepare
 
 on_both = pytest.mark.parametrize("platform", ["gpu", "tpu"])
-
-
-def size_of(tree):
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def assert_no_copy(jitted, buffer, inputs, shards=1):

@@ -1,7 +1,5 @@
 """Every layout holds what the Python model holds, and a TPU's has the shapes that it needs."""
 
-import math
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ import pytest
 
 import jaxreplay as jrp
 from tests import test_against_model, test_transformations
-from tests.helpers import KEY, PLAIN, contents, step
+from tests.helpers import KEY, PLAIN, contents, size_of, step
 from tests.layouts import LAYOUTS, accelerator_code, laid_out_for
 from tests.scripts import Setup, recorded, stack
 
@@ -20,10 +18,6 @@ TPUS = [name for name in LAYOUTS if name.startswith("tpu")]
 def shapes(platform, init, *args, **options):
     with jax.default_device(platform):
         return jax.eval_shape(lambda: init(*args, **options))
-
-
-def size_of(tree):
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @pytest.mark.parametrize("layout", TPUS)
