@@ -30,6 +30,7 @@ test-accelerators: $(COMPILERS)/has-compilers
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The manual and the API reference, as a site in build/docs. A broken link fails the build.

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import workload
 from benchmarks.timing import Cycles, Shared, Timer
-from jaxreplay.xla import materialize
+from jaxreplay.runtime.xla import materialize
 
 # For each field, the rows that one sample reads, counted from a random one.
 Reads = Mapping[str, Sequence[int]]

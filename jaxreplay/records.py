@@ -1,11 +1,11 @@
 """The records that go into a buffer and come out of it."""
 
-from typing import Any, TypeAlias
+from __future__ import annotations
 
 import jax
 from flax import struct
 
-PyTree: TypeAlias = Any
+from jaxreplay.aliases import ArrayOrNone, Leaf, PyTree
 
 
 class Transition(struct.PyTreeNode):
@@ -30,9 +30,9 @@ class Transition(struct.PyTreeNode):
 
     obs: PyTree
     action: PyTree
-    reward: Any
-    terminated: Any
-    truncated: Any
+    reward: Leaf
+    terminated: Leaf
+    truncated: Leaf
     next_obs: PyTree
     extras: PyTree = None
 
@@ -94,7 +94,7 @@ class Batch(struct.PyTreeNode):
     obs: PyTree
     action: PyTree
     reward: jax.Array
-    discount: jax.Array | Any
+    discount: ArrayOrNone
     terminated: jax.Array
     truncated: jax.Array
     steps: jax.Array
@@ -102,8 +102,8 @@ class Batch(struct.PyTreeNode):
     extras: PyTree
     index: Index
     valid: jax.Array
-    weight: jax.Array | Any
-    probability: jax.Array | Any
+    weight: ArrayOrNone
+    probability: ArrayOrNone
 
 
 class Sequence(struct.PyTreeNode):
@@ -139,8 +139,8 @@ class Sequence(struct.PyTreeNode):
     valid: jax.Array
     index: Index
     start: Index
-    weight: jax.Array | Any
-    probability: jax.Array | Any
+    weight: ArrayOrNone
+    probability: ArrayOrNone
 
 
 class Items(struct.PyTreeNode):
@@ -157,8 +157,8 @@ class Items(struct.PyTreeNode):
     data: PyTree
     index: Index
     valid: jax.Array
-    weight: jax.Array | Any
-    probability: jax.Array | Any
+    weight: ArrayOrNone
+    probability: ArrayOrNone
 
 
 class Stats(struct.PyTreeNode):

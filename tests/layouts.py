@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from jaxreplay.storage import layout
+from jaxreplay.storage.layout import platforms
 
 # A TPU's layout has three ways to keep an item, of which small test items would get only one.
 _LIMITS = {"tpu, padded": {"_MOST_PADDING": 128}, "tpu, grouped": {"INT32_MAX": 0}}
@@ -18,7 +18,7 @@ def laid_out_for(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: name[:3])
         for limit, value in _LIMITS.get(name, {}).items():
-            patch.setattr(layout, limit, value)
+            patch.setattr(platforms, limit, value)
         yield
 
 

@@ -1,1 +1,1 @@
-"""Checks on what users pass in. They run at trace time, before anything is written."""
+"""Checks on what users pass in. They run before anything is compiled or written."""

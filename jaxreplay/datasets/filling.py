@@ -3,25 +3,37 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
-from jaxreplay.buffer import init
-from jaxreplay.checks import options
-from jaxreplay.optional import require
-from jaxreplay.queries import size
-from jaxreplay.records import PyTree, Transition
-from jaxreplay.storage.state import Buffer
-from jaxreplay.writes import extend
+from jaxreplay.aliases import Device, PyTree
+from jaxreplay.checks import scalars
+from jaxreplay.checks.arrays import size_of
+from jaxreplay.checks.packages import require
+from jaxreplay.operations.adding import extend
+from jaxreplay.operations.making import init
+from jaxreplay.operations.queries import size
+from jaxreplay.options import FrameStack, Prioritized, Starts
+from jaxreplay.records import Transition
+from jaxreplay.storage import Buffer
 
 _CHUNK_BYTES, _CHUNK_ROWS = 16 * 2**20, 2**15
 
 
+class InitOptions(TypedDict, total=False):
+    """The options that a reader passes on to `init`."""
+
+    frame_stack: FrameStack | None
+    priority: Prioritized | None
+    min_episode_length: int | None
+    starts: Starts | None
+    device: Device | None
+
+
 def rows_per_chunk(row: PyTree) -> int:
-    row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(row))
-    return max(min(_CHUNK_BYTES // max(row_bytes, 1), _CHUNK_ROWS), 1)
+    return max(min(_CHUNK_BYTES // max(size_of(row), 1), _CHUNK_ROWS), 1)
 
 
 def fill(
@@ -30,10 +42,10 @@ def fill(
     capacity: int | None,
     keep_newest: bool,
     progress: bool,
-    settings: dict[str, Any],
+    settings: InitOptions,
 ) -> Buffer:
     """Returns a buffer of `pieces`, which have NumPy leaves `[time, ...]` of any lengths."""
-    total, keep_newest = int(episode_lengths.sum()), options.switch("keep_newest", keep_newest)
+    total, keep_newest = int(episode_lengths.sum()), scalars.switch("keep_newest", keep_newest)
     if not total:
         raise ValueError("The dataset holds no whole transition.")
     if "num_envs" in settings:
@@ -41,7 +53,7 @@ def fill(
             "A dataset is one stream, so it takes no num_envs. To learn from it beside vectorized "
             "environments, give those a buffer of their own and use sample_mixed."
         )
-    capacity = total if capacity is None else options.whole_number("capacity", capacity)
+    capacity = total if capacity is None else scalars.whole_number("capacity", capacity)
     if total > capacity and not keep_newest:
         raise ValueError(
             f"The dataset has {total:,} transitions, more than capacity {capacity:,}. Raise "
@@ -49,6 +61,7 @@ def fill(
         )
     kept = min(total, capacity)
     episodes = int((np.cumsum(episode_lengths) > total - kept).sum())
+    # The largest min_episode_length that leaves a slot for each of these episodes' ends.
     fitting = max((kept - 1) // max(episodes - 1, 1), 1)
 
     pieces = (piece for piece in pieces if len(piece.reward))
@@ -72,7 +85,7 @@ def fill(
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not options.switch("progress", shown):
+    if not scalars.switch("progress", shown):
         yield lambda _: None
         return
     console = require("rich.console", "datasets").Console(stderr=True)

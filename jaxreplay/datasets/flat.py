@@ -1,20 +1,23 @@
 """Flat arrays in the style of D4RL."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 
-from jaxreplay.checks import options
-from jaxreplay.checks.arrays import check_structure
-from jaxreplay.datasets.filling import fill, nested, part_of, rows_per_chunk
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
-from jaxreplay.storage.state import Buffer
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks import scalars
+from jaxreplay.checks.packages import require
+from jaxreplay.checks.trees import check_structure
+from jaxreplay.datasets.filling import InitOptions, fill, nested, part_of, rows_per_chunk
+from jaxreplay.records import Transition
+from jaxreplay.storage import Buffer
 
 _NAMES = {
     "observations": ("observations",),
@@ -35,7 +38,7 @@ def from_arrays(
     max_episode_steps: int | None = None,
     extras: Sequence[str] = (),
     progress: bool = True,
-    **settings: Any,
+    **settings: Unpack[InitOptions],
 ) -> Buffer:
     """Returns a buffer filled from flat arrays, with one row for each step.
 
@@ -69,6 +72,7 @@ def from_arrays(
         ends = terminated | truncated
         ends[-1:] = True
         if columns["next_observations"] is None:
+            # A last row that does not terminate is dropped, and the one before gets its flag.
             kept = terminated | ~ends
             truncated[:-1] |= ~ends[:-1] & ~kept[1:] & truncated[1:]
         else:
@@ -148,7 +152,7 @@ def _time_limits(timeouts: Any, terminated: np.ndarray, limit: int | None) -> np
         return np.zeros_like(terminated)
     row = np.arange(1, len(terminated) + 1)
     since_termination = row - np.maximum.accumulate(np.where(terminated, row, 0))
-    return ~terminated & (since_termination % options.whole_number("max_episode_steps", limit) == 0)
+    return ~terminated & (since_termination % scalars.whole_number("max_episode_steps", limit) == 0)
 
 
 def _chunks(columns: dict[str, PyTree]) -> Iterator[slice]:
@@ -162,10 +166,8 @@ def _read(columns: PyTree, rows: slice) -> PyTree:
 
 def _with_following(columns: dict[str, PyTree], rows: slice) -> tuple[PyTree, PyTree]:
     """These rows' observations, and each following row's; the data's last row follows itself."""
-    both, count = (
-        _read(columns["observations"], slice(rows.start, rows.stop + 1)),
-        rows.stop - rows.start,
-    )
+    both = _read(columns["observations"], slice(rows.start, rows.stop + 1))
+    count = rows.stop - rows.start
     following = np.minimum(np.arange(1, count + 1), len(columns["terminals"]) - 1 - rows.start)
     return part_of(both, slice(count)), part_of(both, following)
 
@@ -182,10 +184,9 @@ def _observations(
 
 
 def _breaks(columns: dict[str, PyTree], rows: slice) -> np.ndarray:
-    following, next_obs = (
-        _with_following(columns, rows)[1],
-        _read(columns["next_observations"], rows),
-    )
+    """Which rows' next observation is not the following row's observation."""
+    following = _with_following(columns, rows)[1]
+    next_obs = _read(columns["next_observations"], rows)
     check_structure("next_observations", next_obs, "observations", following)
     differs = np.zeros(rows.stop - rows.start, bool)
     for a, b in zip(*map(jax.tree.leaves, (following, next_obs)), strict=True):

@@ -1,27 +1,53 @@
 """Exporting a buffer as a Minari dataset."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.checks.options import is_key
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.packages import require
+from jaxreplay.checks.scalars import is_key
 from jaxreplay.datasets.filling import part_of, progress_bar, rows_per_chunk
 from jaxreplay.io import structure
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
-from jaxreplay.storage.state import Buffer, check_store, item_spec
-from jaxreplay.views.items import read_items
+from jaxreplay.operations.queries import size, stats
+from jaxreplay.records import Transition
+from jaxreplay.storage import Buffer, Cursor, Facts, Ranked, check_store
 
 EXTRAS_KEY = "jaxreplay_extras"  # in a dataset's metadata: the structure of the extras
+MinariDataset: TypeAlias = Any  # Minari may not be installed to give it a type
 
 
-def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metadata: Any) -> Any:
+class Metadata(TypedDict, total=False):
+    """The options that `to_minari` passes on to `minari.create_dataset_from_buffers`."""
+
+    env: object
+    eval_env: object
+    observation_space: object
+    action_space: object
+    algorithm_name: str | None
+    author: str | set[str] | None
+    author_email: str | set[str] | None
+    code_permalink: str | None
+    description: str | None
+    requirements: list[str] | None
+    data_format: str | None
+    ref_min_score: float | None
+    ref_max_score: float | None
+    expert_policy: Callable[[Any], Any] | None
+    num_episodes_average_score: int
+
+
+def to_minari(
+    buffer: Buffer, dataset_id: str, *, progress: bool = True, **metadata: Unpack[Metadata]
+) -> MinariDataset:
     """Writes all that a buffer holds as a new, local Minari dataset, and returns it.
 
     Episodes come environment by environment, oldest first, in single frames and with no lossy
@@ -41,17 +67,17 @@ def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metad
         2
     """
     check_store(buffer, Buffer)
-    if buffer._shards is not None:
+    if Facts(buffer).shards is not None:
         raise ValueError("to_minari reads one device: save this buffer, and load it onto one.")
-    minari, spec = require("minari", "datasets"), item_spec(buffer)
+    minari, spec = require("minari", "datasets"), Facts(buffer).spec
     for path, leaf in jax.tree.leaves_with_path(spec):
         if is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":
             raise TypeError(
                 f"Minari cannot hold {jax.tree_util.keystr(path)[1:]}, of dtype {leaf.dtype}."
             )
     if metadata.get("env") is None:
-        spaces = {"observation_space": _space(spec.obs), "action_space": _space(spec.action)}
-        metadata = spaces | metadata
+        metadata.setdefault("observation_space", _space(spec.obs))
+        metadata.setdefault("action_space", _space(spec.action))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*(is set to|env_spec is) None", UserWarning)
         dataset = minari.create_dataset_from_buffers(
@@ -60,7 +86,7 @@ def to_minari(buffer: Buffer, dataset_id: str, *, progress: bool = True, **metad
     with contextlib.ExitStack() as unfinished:
         unfinished.callback(minari.delete_dataset, dataset_id)
         dataset.storage.update_metadata({EXTRAS_KEY: structure.encode(spec.extras)})
-        with progress_bar("Exporting", int(buffer._streams.total()), progress) as advance:
+        with progress_bar("Exporting", int(size(buffer)), progress) as advance:
             dataset.storage.update_episodes(map(_for_minari, _episodes(buffer, advance)))
         unfinished.pop_all()
     return minari.load_dataset(dataset_id)
@@ -74,26 +100,26 @@ def info_names(extras: PyTree) -> PyTree:
 
 
 def _episodes(buffer: Buffer, advance: Any) -> Iterator[Transition]:
-    rows = min(rows_per_chunk(item_spec(buffer)), buffer._streams.length)
-    for env, size in enumerate(np.asarray(buffer._streams.size).tolist()):
+    rows = min(rows_per_chunk(Facts(buffer).spec), Facts(buffer).room)
+    for env, held in enumerate(stats(buffer).sizes.tolist()):
         running: list[Transition] = []
-        for first in range(0, size, rows):
-            count = min(rows, size - first)
+        for first in range(0, held, rows):
+            count = min(rows, held - first)
             chunk = jax.device_get(_read(buffer, env, first + np.arange(rows) % count))
             ends = np.flatnonzero((chunk.terminated | chunk.truncated)[:count]) + 1
             for start, stop in itertools.pairwise(sorted({0, *ends, count})):
                 running.append(part_of(chunk, slice(start, stop)))
-                if stop in ends or first + stop == size:
+                if stop in ends or first + stop == held:
                     yield jax.tree.map(lambda *leaves: np.concatenate(leaves), *running)
                     running = []
             advance(count)
 
 
 @jax.jit
-def _read(buffer: Buffer, env: jax.Array, offset: jax.Array) -> Transition:
-    streams, env = buffer._streams, jnp.full(offset.shape, env, jnp.int32)
-    slot = streams.slot_at(env, offset.astype(jnp.int32))
-    return read_items(buffer, streams.index(env, slot, jnp.array(True))).data
+def _read(buffer: Buffer, env: jax.Array, rank: jax.Array) -> Transition:
+    env, rank = jnp.full(rank.shape, env, jnp.int32), rank.astype(jnp.int32)
+    index = Ranked(buffer, drawable=False).index(env, rank, jnp.array(True))
+    return Cursor.at(buffer, index).as_added()
 
 
 def _for_minari(steps: Transition) -> Any:

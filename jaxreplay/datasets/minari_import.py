@@ -1,29 +1,32 @@
 """Filling a buffer from a Minari dataset."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 
-from jaxreplay.datasets.filling import fill, nested, part_of
-from jaxreplay.datasets.minari_export import EXTRAS_KEY, info_names
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.packages import require
+from jaxreplay.datasets.filling import InitOptions, fill, nested, part_of
+from jaxreplay.datasets.minari_export import EXTRAS_KEY, MinariDataset, info_names
 from jaxreplay.envs.spaces import map_space
 from jaxreplay.io import structure
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
-from jaxreplay.storage.state import Buffer
+from jaxreplay.records import Transition
+from jaxreplay.storage import Buffer
 
 
 def from_minari(
-    dataset: Any,
+    dataset: MinariDataset | str,
     *,
     capacity: int | None = None,
     keep_newest: bool = False,
     extras: Sequence[str] | None = None,
     progress: bool = True,
-    **settings: Any,
+    **settings: Unpack[InitOptions],
 ) -> Buffer:
     """Returns a buffer that holds a Minari dataset's episodes, one after another.
 

@@ -1,14 +1,14 @@
 """ALE's vector environment."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax
 
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.packages import require
 from jaxreplay.envs.gymnasium import GymnasiumAdapter
-from jaxreplay.envs.step import Step
-from jaxreplay.frame_stack import FrameStack
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree
+from jaxreplay.envs.step import Env, Step
+from jaxreplay.options import FrameStack
 
 
 class AleAdapter(GymnasiumAdapter):
@@ -27,7 +27,7 @@ class AleAdapter(GymnasiumAdapter):
         ((2, 4, 84, 84), (2, 84, 84))
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Env) -> None:
         ale = require("ale_py", "atari")
         if not isinstance(getattr(env, "unwrapped", None), ale.AtariVectorEnv):
             raise TypeError(

@@ -1,14 +1,17 @@
 """Brax's environments."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.envs.step import Step
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
+from jaxreplay.aliases import Key, PyTree
+from jaxreplay.checks import scalars
+from jaxreplay.checks.packages import require
+from jaxreplay.envs.step import Env, Step
+from jaxreplay.records import Transition
 
 
 class BraxAdapter:
@@ -31,7 +34,7 @@ class BraxAdapter:
         (False, True)
     """
 
-    def __init__(self, env: Any, *, num_envs: int | None = None) -> None:
+    def __init__(self, env: Env, *, num_envs: int | None = None) -> None:
         brax = require("brax.envs", "brax")
         if not isinstance(env, brax.Env):
             raise TypeError(f"env must be a Brax environment, from brax.envs.create, got {env!r}.")
@@ -61,7 +64,7 @@ class BraxAdapter:
         obs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[dims:], x.dtype), obs)
         self.example = Transition(obs, jnp.zeros(env.action_size), 0.0, False, False, obs)
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def reset(self, key: Key) -> tuple[PyTree, PyTree]:
         """Returns the first observations, and the state for `step`, which is Brax's own."""
         # Brax tells a batch from the shape of a legacy key.
         key = jax.random.bits(key, (2,), jnp.uint32)
@@ -70,7 +73,7 @@ class BraxAdapter:
         state = self._reset(key)
         return state.obs, state
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[PyTree, Step]:
+    def step(self, key: Key, state: PyTree, action: jax.Array) -> tuple[PyTree, Step]:
         """Returns the next state, and the step. `key` is unused: Brax keeps its own."""
         after = self._step(state, action)
         done = after.done.astype(bool)
@@ -89,7 +92,7 @@ def _count_envs(num_envs: Any, batch_size: int | None, batched: bool) -> int | N
         return batch_size
     if batch_size not in (None, num_envs):
         raise ValueError(f"num_envs is {num_envs}, but env has batch_size {batch_size}.")
-    return options.whole_number("num_envs", num_envs)
+    return scalars.whole_number("num_envs", num_envs)
 
 
 def _keeping_final_obs(brax: Any, env: Any) -> Any:

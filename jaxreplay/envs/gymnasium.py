@@ -1,14 +1,18 @@
 """Gymnasium's environments, single or vectorized."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.packages import require
 from jaxreplay.envs.spaces import copy_of, spec_of
-from jaxreplay.envs.step import Step
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
+from jaxreplay.envs.step import Env, Step
+from jaxreplay.records import Transition
 
 
 class GymnasiumAdapter:
@@ -31,7 +35,7 @@ class GymnasiumAdapter:
         2
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Env) -> None:
         gymnasium = require("gymnasium", "gymnasium")
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise TypeError(f"env must be from gymnasium.make or make_vec, got {env!r}.")
@@ -41,10 +45,8 @@ class GymnasiumAdapter:
         self._mode = "Single"
         if isinstance(env, gymnasium.vector.VectorEnv):
             self.num_envs = env.num_envs
-            self._obs_space, self._action_space = (
-                env.single_observation_space,
-                env.single_action_space,
-            )
+            self._obs_space = env.single_observation_space
+            self._action_space = env.single_action_space
             # Some versions share one metadata dict between environments, so it comes second.
             mode = getattr(env.unwrapped, "autoreset_mode", None)
             mode = mode or env.metadata.get("autoreset_mode", "NextStep")
@@ -56,7 +58,12 @@ class GymnasiumAdapter:
         self._obs: PyTree = None
         self._resetting = np.zeros(self.num_envs or (), bool)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> PyTree:
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> PyTree:
         """Resets the environments, and returns their observations."""
         self._obs = self._copy(self.env.reset(seed=seed, options=options and dict(options))[0])
         self._resetting = self._resetting & ~np.asarray((options or {}).get("reset_mask", True))

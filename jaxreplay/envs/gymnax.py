@@ -1,14 +1,15 @@
 """gymnax's environments."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.envs.step import Step
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree, Transition
+from jaxreplay.aliases import Key, PyTree
+from jaxreplay.checks import scalars
+from jaxreplay.checks.packages import require
+from jaxreplay.envs.step import Env, Step
+from jaxreplay.records import Transition
 
 
 class GymnaxAdapter:
@@ -28,38 +29,38 @@ class GymnaxAdapter:
         2
     """
 
-    def __init__(self, env: Any, params: Any = None, *, num_envs: int | None = None) -> None:
+    def __init__(self, env: Env, params: PyTree = None, *, num_envs: int | None = None) -> None:
         require("gymnax", "gymnax")
         if not hasattr(env, "default_params"):
             raise TypeError(
                 f"env must be a gymnax environment, got {env!r}. Try *gymnax.make(name)."
             )
         self.env, self.params = env, env.default_params if params is None else params
-        self.num_envs = None if num_envs is None else options.whole_number("num_envs", num_envs)
+        self.num_envs = None if num_envs is None else scalars.whole_number("num_envs", num_envs)
 
-        def one_step(key: jax.Array) -> Transition:
+        def one_step(key: Key) -> Transition:
             action = env.action_space(self.params).sample(key)
             return self._step_one(key, self._reset_one(key)[1], action)[1].transition
 
         self.example = jax.eval_shape(one_step, jax.random.key(0))
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def reset(self, key: Key) -> tuple[PyTree, PyTree]:
         """Returns the first observations, and the state for `step`."""
         if self.num_envs is None:
             return self._reset_one(key)
         return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
+    def step(self, key: Key, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
         """Returns the next state, and the step. `action` has leaves `[num_envs, ...]`."""
         if self.num_envs is None:
             return self._step_one(key, state, action)
         return jax.vmap(self._step_one)(jax.random.split(key, self.num_envs), state, action)
 
-    def _reset_one(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def _reset_one(self, key: Key) -> tuple[PyTree, PyTree]:
         obs, inner = self.env.reset(key, self.params)
         return obs, (obs, inner)
 
-    def _step_one(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
+    def _step_one(self, key: Key, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
         last_obs, inner = state
         obs, inner, reward, terminated, truncated, info = self.env.step(
             key, inner, action, self.params

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.optional import require
-from jaxreplay.records import PyTree
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.packages import require
 
 
 def map_space(function: Callable[..., Any], space: Any, *values: Any) -> PyTree:

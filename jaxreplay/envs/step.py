@@ -1,8 +1,14 @@
 """What every adapter's step returns."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from jaxreplay.records import PyTree, Transition
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxreplay.aliases import Leaf, PyTree
+from jaxreplay.records import Transition
+
+# An environment of the adapter's library, which may not be installed to give it a type.
+Env: TypeAlias = Any
 
 
 class Step(NamedTuple):
@@ -17,5 +23,5 @@ class Step(NamedTuple):
 
     obs: PyTree
     transition: Transition
-    mask: Any
-    info: Any
+    mask: Leaf
+    info: PyTree

@@ -1,12 +1,15 @@
 """Saving and loading buffers, rings and normalizers."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxreplay.checks import options
+from jaxreplay.aliases import Device
+from jaxreplay.checks import scalars
 from jaxreplay.io import folder, groups, pieces, structure
 from jaxreplay.io.description import (
     Saved,
@@ -14,10 +17,10 @@ from jaxreplay.io.description import (
     check_alike,
     count_streams,
     describe,
-    example_of,
+    own_sharding,
+    spec_of,
 )
 from jaxreplay.io.structure import Json
-from jaxreplay.storage.state import Store
 
 
 def save(path: str | os.PathLike[str], buffer: Saved) -> None:
@@ -37,7 +40,7 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
         [7, 0, 0, 0]
     """
     root, description = _resolve(path), describe("buffer", buffer)
-    if any(map(options.is_traced, jax.tree.leaves(buffer))):
+    if any(map(scalars.is_traced, jax.tree.leaves(buffer))):
         raise TypeError("save writes files, so it cannot run under jit, scan or vmap.")
     own, shared = pieces.local_pieces(buffer, with_replicas=False), pieces.is_shared(buffer)
     data = root / pieces.together(lambda: folder.prepare(root), shared, only_first=True)
@@ -58,7 +61,9 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
             folder.remove_unused(root)
 
 
-def load(path: str | os.PathLike[str], like: Saved | None = None, *, device: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str], like: Saved | None = None, *, device: Device | None = None
+) -> Any:
     """Returns what `save` wrote. It goes on exactly as the saved one, and its indices still live.
 
     Args:
@@ -85,9 +90,7 @@ def load(path: str | os.PathLike[str], like: Saved | None = None, *, device: Any
         example = structure.decode(saved["example"], classes_as_dicts=like is not None)
         if like is not None:
             check_alike(saved, expected)
-            example = example_of(like)
-        if device is None and isinstance(like, Store) and like._shards and not saved["stack"]:
-            device = like._shards.sharding(0)
+            example, device = spec_of(like), device or own_sharding(like)
         return _fill(allocate(saved, example, device), root / saved["data"], saved)
     except ValueError as error:
         raise ValueError(f"Cannot load {root}: {error}") from error
@@ -102,6 +105,7 @@ def _resolve(path: Any) -> Path:
 
 
 def _fill(empty: Saved, data: Path, saved: Json) -> Saved:
+    """Each device reads its own streams, however they were grouped when they were saved."""
     if len(jax.tree.leaves(empty)[0].sharding.device_set) == 1:
         return groups.read(empty, data, saved, range(count_streams(saved)))
     shapes = jax.tree.map(

@@ -9,30 +9,35 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay.buffer import init
-from jaxreplay.frame_stack import FrameStack
+from jaxreplay.aliases import PyTree
 from jaxreplay.io import structure
 from jaxreplay.io.structure import Json
-from jaxreplay.prioritized import Prioritized
-from jaxreplay.records import PyTree
-from jaxreplay.ring import init_ring
-from jaxreplay.starts import Starts
+from jaxreplay.operations.making import init, init_ring
+from jaxreplay.options import FrameStack, Prioritized, Starts
+from jaxreplay.runtime.placement import Cut
 from jaxreplay.statistics.normalizer import Normalizer
-from jaxreplay.storage.observations import min_episode_length_for
-from jaxreplay.storage.state import Buffer, Ring, item_spec
+from jaxreplay.storage import Buffer, Facts, Ranked, Ring
 
 Saved: TypeAlias = Buffer | Ring | Normalizer
 
 
-def stack_shape(value: Saved) -> tuple[int, ...]:
-    """The leading axes that `vmap` gave it."""
-    return value._epsilon.shape if isinstance(value, Normalizer) else value._streams.size.shape[:-1]
+def per_stream(value: Saved) -> jax.Array:
+    """One of its arrays that has an entry for each stream, or for each vmapped normalizer."""
+    return value.count if isinstance(value, Normalizer) else Ranked(value, drawable=False).sizes
 
 
-def example_of(value: Saved) -> PyTree:
-    dims = len(stack_shape(value))
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[dims:], x.dtype), value)
-    return one.mean if isinstance(one, Normalizer) else item_spec(one)
+def spec_of(value: Saved) -> PyTree:
+    if not isinstance(value, Normalizer):
+        return Facts(value).spec
+    dims = value.count.ndim
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[dims:], x.dtype), value.mean)
+
+
+def own_sharding(value: Saved) -> NamedSharding | None:
+    """The sharding that it was made with, which `jax.eval_shape` leaves out of its leaves."""
+    if isinstance(value, Normalizer) or (facts := Facts(value)).vmapped_shape:
+        return None
+    return facts.shards.sharding(Cut.ENVS) if facts.shards else None
 
 
 def check_saveable(name: str, value: Any) -> None:
@@ -42,27 +47,28 @@ def check_saveable(name: str, value: Any) -> None:
 
 def describe(name: str, value: Any) -> Json:
     check_saveable(name, value)
-    options: Json
-    kind, options = "normalizer", {}
-    if not isinstance(value, Normalizer):
-        kind, options = (
-            "ring",
-            {
-                "capacity": value.capacity,
-                "num_envs": value.num_envs,
-                "prioritized": value._priorities is not None,
-            },
-        )
-    if isinstance(value, Buffer):
-        stack, window = value._observations.frame_stack, value._observations.window
-        kind = "buffer"
-        options |= {
-            "min_episode_length": min_episode_length_for(value._streams.length, window),
-            "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
-            "starts": value._starts and dataclasses.asdict(value._starts.rule),
+    example = structure.encode(spec_of(value))
+    if isinstance(value, Normalizer):
+        return {
+            "kind": "normalizer",
+            "stack": [*value.count.shape],
+            "options": {},
+            "example": example,
         }
-    example = structure.encode(example_of(value))
-    return {"kind": kind, "stack": [*stack_shape(value)], "options": options, "example": example}
+    facts, kind = Facts(value), "buffer" if isinstance(value, Buffer) else "ring"
+    options: Json = {
+        "capacity": value.capacity,
+        "num_envs": value.num_envs,
+        "prioritized": facts.prioritized,
+    }
+    if isinstance(value, Buffer):
+        stack = facts.frame_stack
+        options |= {
+            "min_episode_length": facts.min_episode_length,
+            "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
+            "starts": facts.starts and dataclasses.asdict(facts.starts),
+        }
+    return {"kind": kind, "stack": [*facts.vmapped_shape], "options": options, "example": example}
 
 
 def check_alike(saved: Json, like: Json) -> None:
@@ -80,7 +86,7 @@ def check_alike(saved: Json, like: Json) -> None:
 
 
 def allocate(description: Json, example: PyTree, device: Any) -> Any:
-    """An empty one. A sharding cuts a stack by members, and replicates a lone normalizer."""
+    """An empty one. A sharding divides vmapped members, and repeats a lone normalizer."""
     options, stack = dict(description["options"]), description["stack"]
     if options.pop("prioritized", False):
         options["priority"] = Prioritized()

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.checks.packages import require
 from jaxreplay.io.structure import Json
-from jaxreplay.optional import require
 
 Table: TypeAlias = dict[str, Any]  # arrays with one row for each entry
 

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxreplay.io.description import Saved
-from jaxreplay.statistics.normalizer import Normalizer
+from jaxreplay.io.description import Saved, per_stream
 
 
 def is_shared(value: Saved) -> bool:
@@ -18,9 +17,11 @@ def is_shared(value: Saved) -> bool:
 
 
 def local_pieces(value: Saved, with_replicas: bool) -> list[tuple[range, Any]]:
-    """Each device's piece, and its streams. Without a way to cut it so, the whole is one piece."""
-    probe = value._epsilon if isinstance(value, Normalizer) else value._streams.size
-    leaves, structure = jax.tree.flatten(value)
+    """Each device's streams, and the piece that holds them.
+
+    Unless all leaves are cut alike along their first axis, the whole is one piece.
+    """
+    probe, (leaves, structure) = per_stream(value), jax.tree.flatten(value)
     if not all(_is_cut_like(leaf, probe) for leaf in leaves) or len(probe.sharding.device_set) == 1:
         if is_shared(value):
             raise ValueError(
@@ -61,6 +62,7 @@ def together(step: Callable[[], str | None], shared: bool, only_first: bool = Fa
             text = step() or ""
     except Exception as caught:  # the others must not be left waiting
         error = caught
+    # A flag and the text, padded, since every process must send the same number of bytes.
     message = np.frombuffer(bytes([error is not None]) + text.encode().ljust(63), np.uint8)
     messages = multihost_utils.process_allgather(message)
     if error is not None:

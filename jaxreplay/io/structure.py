@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks.options import is_key
-from jaxreplay.records import PyTree, Transition
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.scalars import is_key
+from jaxreplay.records import Transition
 
 Json: TypeAlias = Any
 

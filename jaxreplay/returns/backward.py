@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.compiling import vary_with
-from jaxreplay.records import PyTree
-from jaxreplay.returns import inputs
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks import scalars
+from jaxreplay.checks.series import check_alike, check_flags, optional_flags, spread, widen
+from jaxreplay.runtime.mapped import vary_with
 
 
 class Later(NamedTuple):
@@ -35,16 +35,17 @@ def estimate(
     """Checks an estimator's input, and applies its rule from the last step to the first.
 
     The rule sees 0 for all that must be dropped, so no NaN there reaches a result or a gradient.
-    `flags` are `terminated`, `truncated` and `valid`.
+    `flags` are `terminated`, `truncated` and `valid`. `fractions` are coefficients in [0, 1], and
+    `limits` others that are checked already.
     """
-    series = dict(zip(series, inputs.check_series(**series), strict=True))
+    series = check_alike(**series)
     shape, (terminated, truncated, valid) = series["reward"].shape, flags
     checked = (
-        inputs.check_flags("terminated", terminated, shape),
-        inputs.optional_flags("truncated", truncated, shape),
-        inputs.optional_flags("valid", valid, shape),
+        check_flags("terminated", terminated, shape),
+        optional_flags("truncated", truncated, shape),
+        optional_flags("valid", valid, shape),
     )
-    coefficients = {name: options.scalar(name, x, maximum=1) for name, x in fractions.items()}
+    coefficients = {name: scalars.scalar(name, x, maximum=1) for name, x in fractions.items()}
     return _backward(rule, series, checked, coefficients | limits)
 
 
@@ -52,19 +53,19 @@ def estimate(
 def _backward(
     rule: Rule, series: dict[str, jax.Array], flags: PyTree, coefficients: dict[str, jax.Array]
 ) -> PyTree:
-    series = dict(zip(series, inputs.widen(*series.values()), strict=True))
+    series = dict(zip(series, widen(*series.values()), strict=True))
     dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
     coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
 
     def prepared(xs: PyTree) -> _Steps:
         now, (terminated, truncated, valid) = xs
-        terminated = inputs.spread(terminated, now["reward"])
-        valid = inputs.spread(valid, terminated, default=True)
+        terminated = spread(terminated, now["reward"])
+        valid = spread(valid, terminated, default=True)
         now = {
             name: jnp.where(valid & ~terminated if name == "next_value" else valid, value, 0)
             for name, value in now.items()
         }
-        goes_on = valid & ~terminated & ~inputs.spread(truncated, valid)
+        goes_on = valid & ~terminated & ~spread(truncated, valid)
         return _Steps(functools.partial(rule, **now, **coefficients), valid, goes_on)
 
     def step_by_step(xs: PyTree) -> PyTree:
@@ -105,6 +106,8 @@ class _Span(NamedTuple):
 
 
 def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
+    """Each step is an affine function of the later one, and those compose in any grouping."""
+
     def next_step(values: jax.Array) -> jax.Array:
         return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
 
@@ -115,6 +118,7 @@ def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
         return _Span(earlier.offset + earlier.slope * offset, earlier.slope * slope, linked)
 
     linked = next_step(steps.valid)
+    # The rule's value at 0 is its offset, and its derivative is its slope.
     offset, slope = jax.jvp(lambda x: steps.apply(Later(linked, x))[0], (zeros,), (zeros + 1,))
     spans = jax.lax.associative_scan(join, _Span(offset, slope, steps.goes_on), reverse=True)
     return steps.apply(Later(linked, next_step(spans.offset)))[1]

@@ -1,22 +1,23 @@
 """Generalized advantage estimation."""
 
-from typing import Any
+from __future__ import annotations
 
 from jax import Array
 
+from jaxreplay.aliases import ArrayLike, Scalar
 from jaxreplay.returns.backward import Later, estimate
 
 
 def compute_gae(
-    reward: Any,
-    value: Any,
-    next_value: Any,
-    terminated: Any,
-    truncated: Any = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: Any,
-    lam: Any,
-    valid: Any = None,
+    gamma: Scalar,
+    lam: Scalar,
+    valid: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Returns generalized advantages and value targets, both in `reward`'s shape.
 

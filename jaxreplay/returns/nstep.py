@@ -1,18 +1,25 @@
 """N-step returns."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.compiling import vary_with
-from jaxreplay.returns import inputs
+from jaxreplay.aliases import ArrayLike, Scalar
+from jaxreplay.checks import scalars, series
+from jaxreplay.runtime.mapped import vary_with
 
 
 def nstep_return(
-    reward: Any, next_value: Any, terminated: Any, truncated: Any = None, *, n_step: int, gamma: Any
+    reward: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    n_step: int,
+    gamma: Scalar,
 ) -> jax.Array:
     """Returns each step's n-step target, in `reward`'s shape.
 
@@ -33,14 +40,14 @@ def nstep_return(
         >>> jrp.nstep_return([1, 2, 4, 8], [10] * 4, [0, 1, 0, 0], n_step=3, gamma=0.5).tolist()
         [2.0, 2.0, 10.5, 13.0]
     """
-    reward, next_value = inputs.check_series(reward, next_value=next_value)
+    reward, next_value = series.check_alike(reward, next_value=next_value).values()
     return _nstep_return(
         reward,
         next_value,
-        inputs.check_flags("terminated", terminated, reward.shape),
-        inputs.optional_flags("truncated", truncated, reward.shape),
-        options.scalar("gamma", gamma, maximum=1),
-        min(options.whole_number("n_step", n_step), len(reward)),
+        series.check_flags("terminated", terminated, reward.shape),
+        series.optional_flags("truncated", truncated, reward.shape),
+        scalars.scalar("gamma", gamma, maximum=1),
+        min(scalars.whole_number("n_step", n_step), len(reward)),
     )
 
 
@@ -53,13 +60,14 @@ def _nstep_return(
     gamma: jax.Array,
     n_step: int,
 ) -> jax.Array:
-    reward, next_value = inputs.widen(reward, next_value)
+    reward, next_value = series.widen(reward, next_value)
     gamma = gamma.astype(reward.dtype)
-    terminated = inputs.spread(terminated, reward)
+    terminated = series.spread(terminated, reward)
     bootstrap = jnp.where(terminated, 0, next_value)
-    stops = (terminated | inputs.spread(truncated, reward)).at[-1:].set(True)
+    stops = (terminated | series.spread(truncated, reward)).at[-1:].set(True)
 
     def one_step_more(_: jax.Array, target: jax.Array) -> jax.Array:
+        # Step t's target over k + 1 steps is its reward, and then step t + 1's over k.
         return reward + gamma * jnp.where(stops, bootstrap, jnp.roll(target, -1, axis=0))
 
     one_step = vary_with(reward + gamma * bootstrap, stops)

@@ -1,26 +1,29 @@
 """Retrace and V-trace: targets for one policy, from steps that another took."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay.checks import options
+from jaxreplay.aliases import ArrayLike, Scalar
+from jaxreplay.checks import scalars
 from jaxreplay.returns.backward import Later, estimate
 
 
 def retrace(
-    reward: Any,
-    q: Any,
-    next_value: Any,
-    log_ratio: Any,
-    terminated: Any,
-    truncated: Any = None,
+    reward: ArrayLike,
+    q: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: Any,
-    lam: Any = 1.0,
-    valid: Any = None,
+    gamma: Scalar,
+    lam: Scalar = 1.0,
+    valid: ArrayLike | None = None,
 ) -> Array:
     """Returns Retrace targets for `q` (Munos et al., 2016), in `reward`'s shape.
 
@@ -52,18 +55,18 @@ def retrace(
 
 
 def vtrace(
-    reward: Any,
-    value: Any,
-    next_value: Any,
-    log_ratio: Any,
-    terminated: Any,
-    truncated: Any = None,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: Any,
-    lam: Any = 1.0,
-    max_rho: Any = 1.0,
-    max_c: Any = 1.0,
-    valid: Any = None,
+    gamma: Scalar,
+    lam: Scalar = 1.0,
+    max_rho: Scalar = 1.0,
+    max_c: Scalar = 1.0,
+    valid: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Returns V-trace's policy advantages and value targets (Espeholt et al., 2018).
 
@@ -94,7 +97,7 @@ def vtrace(
 
 
 def _limit(name: str, value: Any) -> Any:
-    return value if isinstance(value, float) and value == math.inf else options.scalar(name, value)
+    return value if isinstance(value, float) and value == math.inf else scalars.scalar(name, value)
 
 
 def _clipped_ratio(log_ratio: Array, limit: Array | float) -> Array:

@@ -1,21 +1,22 @@
 """Discounted returns and lambda returns."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay.aliases import ArrayLike, Scalar
 from jaxreplay.returns.backward import Later, estimate
 
 
 def discounted_return(
-    reward: Any,
-    terminated: Any,
-    truncated: Any = None,
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: Any,
-    next_value: Any = None,
-    valid: Any = None,
+    gamma: Scalar,
+    next_value: ArrayLike | None = None,
+    valid: ArrayLike | None = None,
 ) -> Array:
     """Returns each step's reward to go, in `reward`'s shape.
 
@@ -34,14 +35,14 @@ def discounted_return(
 
 
 def lambda_return(
-    reward: Any,
-    next_value: Any,
-    terminated: Any,
-    truncated: Any = None,
+    reward: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
     *,
-    gamma: Any,
-    lam: Any,
-    valid: Any = None,
+    gamma: Scalar,
+    lam: Scalar,
+    valid: ArrayLike | None = None,
 ) -> Array:
     """Returns the TD(lambda) targets, in `reward`'s shape.
 

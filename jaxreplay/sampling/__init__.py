@@ -1,1 +1,1 @@
-"""Samplers: which transitions are read."""
+"""Samplers, which say *which* transitions are read. Each returns a `Draw` or an `Index`."""

@@ -1,4 +1,8 @@
-"""Random numbers made from raw 32-bit words."""
+"""Random numbers made from raw 32-bit words.
+
+JAX's generator, Threefry, would take most of a draw's time if it made a number for every row. So it
+makes a *seed* of two words, and a cheap hash makes each row's number from that.
+"""
 
 import math
 import zlib
@@ -13,7 +17,7 @@ def set_apart(key: jax.Array, purpose: str) -> jax.Array:
 
 
 def hashed(seed: jax.Array, counter: jax.Array) -> jax.Array:
-    """Hashes two random words into one for each counter, far faster than Threefry would.
+    """One random word for each counter.
 
     Each word is exactly uniform, and independent of those from another seed.
     """
@@ -21,10 +25,12 @@ def hashed(seed: jax.Array, counter: jax.Array) -> jax.Array:
 
 
 def expand(seed: jax.Array, count: int) -> jax.Array:
+    """`count` random words."""
     return hashed(seed, jnp.arange(count, dtype=jnp.uint32))
 
 
 def random_below(key: jax.Array, shape: tuple[int, ...], limit: jax.Array) -> jax.Array:
+    """Uniform integers in `[0, limit)`; 0 if `limit` is."""
     counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     return hashed_below(key, counter, limit)
 
@@ -36,6 +42,7 @@ def hashed_below(key: jax.Array, counter: jax.Array, limit: jax.Array) -> jax.Ar
     """
     high, low = (hashed(seed, counter) for seed in jax.random.bits(key, (2, 2), jnp.uint32))
     scale = limit.astype(jnp.uint32)
+    # u is `(high + low / 2**32) / 2**32`, and this is a long multiplication by it.
     fraction = high * scale
     carry = fraction + high_word(low, scale) < fraction
     return (high_word(high, scale) + carry.astype(jnp.uint32)).astype(jnp.int32)

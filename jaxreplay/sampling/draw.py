@@ -1,33 +1,34 @@
-"""Choosing transitions at random."""
+"""`draw`: choosing transitions at random, uniformly or by priority."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.checks import options
-from jaxreplay.dispatch import compiled
+from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
+from jaxreplay.checks import scalars
 from jaxreplay.records import Draw
-from jaxreplay.sampling.candidates import Candidates
+from jaxreplay.runtime.placement import Cut
 from jaxreplay.sampling.proportional import draw_proportional
 from jaxreplay.sampling.split import Split, check_split
-from jaxreplay.sampling.uniform import draw_uniform, draw_uniform_per_env
-from jaxreplay.storage.state import Buffer, Ring, Store, across, check_store
+from jaxreplay.sampling.uniform import Candidates, draw_uniform
+from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, compiled
 
 
 def draw(
     buffer: Buffer | Ring,
-    key: jax.Array,
-    batch_size: options.BatchSize,
+    key: Key,
+    batch_size: BatchSize,
     *,
-    beta: Any = 1.0,
+    beta: Scalar = 1.0,
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
     split: Split | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName | None = None,
 ) -> Draw:
     """Chooses transitions, with replacement, for a view such as `transitions` to read.
 
@@ -60,64 +61,61 @@ def draw(
         [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]]
     """
     check_store(buffer)
-    request = check_request(
-        buffer, key, batch_size, beta, uniform, normalize, per_env, split, axis_name
-    )
-    return draw_requested(buffer, request)
+    key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
+    rule = check_rule(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
+    return compiled_draw(buffer, key, shape, rule)
 
 
-class Request(struct.PyTreeNode):
-    """A draw's checked arguments."""
+class Rule(struct.PyTreeNode):
+    """`draw`'s options, checked."""
 
-    key: jax.Array
     beta: jax.Array
     split: Split | None
-    shape: tuple[int, ...] = struct.field(pytree_node=False)
     uniform: bool = struct.field(pytree_node=False)
     normalize: bool = struct.field(pytree_node=False)
     per_env: bool = struct.field(pytree_node=False)
-    axis_name: Hashable | None = struct.field(pytree_node=False)
+    axis_name: AxisName | None = struct.field(pytree_node=False)
 
 
-def check_request(
+def check_rule(
     store: Store,
-    key: Any,
-    batch_size: Any,
+    shape: Shape,
     beta: Any,
     uniform: Any,
     normalize: Any,
     per_env: Any = False,
     split: Any = None,
-    axis_name: Hashable | None = None,
-) -> Request:
-    request = Request(
-        options.prng_key(key),
-        options.scalar("beta", beta),
+    axis_name: AxisName | None = None,
+) -> Rule:
+    rule = Rule(
+        scalars.scalar("beta", beta),
         check_split(split),
-        options.batch_shape(batch_size),
-        options.switch("uniform", uniform),
-        options.switch("normalize", normalize),
-        options.switch("per_env", per_env),
+        scalars.switch("uniform", uniform),
+        scalars.switch("normalize", normalize),
+        scalars.switch("per_env", per_env),
         axis_name,
     )
-    if request.per_env:
-        envs = store._streams.num_envs * across(store, axis_name).count
-        if options.last_axis(request.shape) % envs:
+    if rule.per_env:
+        envs = (store.num_envs or 1) * Facts(store).shard_axis(axis_name).size
+        if scalars.last_axis(shape) % envs:
             raise ValueError(
                 f"per_env draws as many from each of the {envs} environments, so batch_size's last "
-                f"axis must be a multiple of {envs}, got {batch_size}."
+                f"axis must be a multiple of {envs}, got {shape[0] if len(shape) == 1 else shape}."
             )
-    if split is not None and store._priorities is not None and not request.uniform:
+    if split is not None and Facts(store).prioritized and not rule.uniform:
         raise ValueError("A split is drawn uniformly: with priorities, pass uniform=True as well.")
-    return request
+    return rule
 
 
-@compiled(lambda request: ({}, len(request.shape) - 1))
-def draw_requested(store: Store, request: Request) -> Draw:
-    shards, normalize = across(store, request.axis_name), request.normalize
-    key, shape = shards.own_key(request.key), shards.own_shape(request.shape)
-    if not request.uniform and store._priorities is not None:
-        beta = request.beta.astype(jnp.float32)
-        return draw_proportional(store, key, shape, beta, normalize, request.per_env, shards)
-    draw_from = draw_uniform_per_env if request.per_env else draw_uniform
-    return draw_from(Candidates(store, request.split), key, shape, normalize, shards)
+def draw_by_rule(store: Store, key: Key, shape: Shape, rule: Rule) -> Draw:
+    facts = Facts(store)
+    shards = facts.shard_axis(rule.axis_name)
+    key, shape = shards.own_key(key), shards.own_shape(shape)
+    if facts.prioritized and not rule.uniform:
+        beta = rule.beta.astype(jnp.float32)
+        return draw_proportional(store, key, shape, beta, rule.per_env, rule.normalize, shards)
+    candidates = Candidates(store, rule.split)
+    return draw_uniform(candidates, key, shape, rule.per_env, rule.normalize, shards)
+
+
+compiled_draw = compiled(returns=Cut.BATCH, static=("shape",))(draw_by_rule)

@@ -1,33 +1,33 @@
-"""Going through all that is held, once, in a random order."""
+"""Going through all that may be drawn, once, in a random order."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.dispatch import compiled
+from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Shape
+from jaxreplay.checks import scalars
 from jaxreplay.records import Draw
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.runtime.xla import materialize
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import hashed_below
-from jaxreplay.sampling.candidates import Candidates
 from jaxreplay.sampling.split import Split, check_split
-from jaxreplay.shards import WHOLE
-from jaxreplay.storage.state import Buffer, Ring, Store, across, check_store
-from jaxreplay.xla import materialize
+from jaxreplay.sampling.uniform import Candidates
+from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, compiled
 
 
 def draw_epoch(
     buffer: Buffer | Ring,
-    key: jax.Array,
-    i: Any,
-    batch_size: options.BatchSize,
+    key: Key,
+    i: Integer,
+    batch_size: BatchSize,
     *,
-    bootstrap: jax.Array | None = None,
+    bootstrap: Key | None = None,
     split: Split | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName | None = None,
 ) -> Draw:
     """Chooses batch `i` of an epoch, in which every transition that may be drawn comes once.
 
@@ -54,20 +54,19 @@ def draw_epoch(
         [0, 1, 2, 3, 4, 5]
     """
     check_store(buffer)
-    key, shape = options.prng_key(key), options.batch_shape(batch_size)
+    key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
     if bootstrap is not None:
-        options.prng_key(bootstrap, "bootstrap")
-    return _draw_epoch(
-        buffer, key, options.counter("i", i), bootstrap, check_split(split), shape, axis_name
-    )
+        scalars.prng_key(bootstrap, "bootstrap")
+    i, split = scalars.counter("i", i), check_split(split)
+    return _draw_epoch(buffer, key, i, bootstrap, split, shape, axis_name)
 
 
 def num_batches(
     buffer: Buffer | Ring,
-    batch_size: options.BatchSize,
+    batch_size: BatchSize,
     *,
     split: Split | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName | None = None,
 ) -> jax.Array:
     """Returns how many batches an epoch has, by `batch_size`'s last axis, as an int32 scalar.
 
@@ -79,42 +78,42 @@ def num_batches(
         3
     """
     check_store(buffer)
-    return _num_batches(buffer, check_split(split), options.batch_shape(batch_size), axis_name)
+    return _num_batches(buffer, check_split(split), scalars.batch_shape(batch_size), axis_name)
 
 
-@compiled(lambda **_: ({}, WHOLE), static=("shape", "axis_name"))
+@compiled(returns=Cut.NOWHERE, static=("shape", "axis_name"))
 def _num_batches(
-    store: Store, split: Split | None, shape: tuple[int, ...], axis_name: Hashable | None
+    store: Store, split: Split | None, shape: Shape, axis_name: AxisName | None
 ) -> jax.Array:
-    shards = across(store, axis_name)
-    return shards.max(
-        -(-Candidates(store, split).total() // options.last_axis(shards.own_shape(shape)))
-    )
+    shards = Facts(store).shard_axis(axis_name)
+    rows = scalars.last_axis(shards.own_shape(shape))
+    return shards.max(-(-Candidates(store, split).total // rows))
 
 
-@compiled(lambda shape, **_: ({}, len(shape) - 1), static=("shape", "axis_name"))
+@compiled(returns=Cut.BATCH, static=("shape", "axis_name"))
 def _draw_epoch(
     store: Store,
-    key: jax.Array,
+    key: Key,
     i: jax.Array,
-    bootstrap: jax.Array | None,
+    bootstrap: Key | None,
     split: Split | None,
-    shape: tuple[int, ...],
-    axis_name: Hashable | None,
+    shape: Shape,
+    axis_name: AxisName | None,
 ) -> Draw:
-    shards = across(store, axis_name)
+    shards, candidates = Facts(store).shard_axis(axis_name), Candidates(store, split)
     key, shape = shards.own_key(key), shards.own_shape(shape)
-    candidates = Candidates(store, split)
-    members, rows = math.prod(shape[:-1]), options.last_axis(shape)
-    total, row, i = candidates.total(), jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
+    members, rows = math.prod(shape[:-1]), scalars.last_axis(shape)
+    total, row, i = candidates.total, jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
+    # This is `0 <= i * rows + row < total`, in a form that cannot overflow.
     valid = (i >= 0) & (i <= total // rows) & (row < total - i * rows)
     position = jnp.where(valid, i * rows + row, 0)
     words = jax.random.bits(key, (members, shuffle.words_for(store.capacity)), jnp.uint32)
     number = jax.vmap(lambda each: shuffle.permute(position, jnp.maximum(total, 1), each))(words)
     if bootstrap is not None:
+        # A member's resample is never stored: entry `number` of it is a hash of that number.
         keys = jax.random.split(shards.own_key(bootstrap), members)
         number = materialize(jax.vmap(hashed_below, (0, 0, None))(keys, number, total))
     valid = jnp.broadcast_to(valid, number.shape).reshape(shape)
     weight = valid.astype(jnp.float32)
     probability = weight / jnp.maximum(shards.sum(total), 1).astype(jnp.float32)
-    return Draw(candidates.index(number.reshape(shape), valid), valid, weight, probability)
+    return Draw(candidates.by_number(number.reshape(shape), valid), valid, weight, probability)

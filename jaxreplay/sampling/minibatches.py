@@ -1,20 +1,22 @@
 """Shuffling a rollout into minibatches."""
 
+from __future__ import annotations
+
 import functools
 import math
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import arrays, options
-from jaxreplay.records import PyTree
+from jaxreplay.aliases import Key, PyTree, Shape
+from jaxreplay.checks import arrays, scalars, trees
+from jaxreplay.runtime.xla import take_alone
 from jaxreplay.sampling import shuffle
-from jaxreplay.xla import take
 
 
 def minibatches(
     data: PyTree,
-    key: jax.Array,
+    key: Key,
     batch_size: int,
     *,
     batch_dims: int = 2,
@@ -44,14 +46,14 @@ def minibatches(
         >>> jrp.minibatches(rollout, jax.random.key(0), 4, keep_time=True)["obs"].shape
         (2, 16, 4, 3)
     """
-    key, batch_size = options.prng_key(key), options.whole_number("batch_size", batch_size)
-    keep_time = options.switch("keep_time", keep_time)
-    batch_dims = options.whole_number("batch_dims", batch_dims, minimum=1 + keep_time)
+    key, batch_size = scalars.prng_key(key), scalars.whole_number("batch_size", batch_size)
+    keep_time = scalars.switch("keep_time", keep_time)
+    batch_dims = scalars.whole_number("batch_dims", batch_dims, minimum=1 + keep_time)
     data, shape = _check_data(data, batch_dims)
     rows, kind = math.prod(shape[keep_time:]), "environments" if keep_time else "rows"
-    if math.prod(shape) > options.INT32_MAX:
+    if math.prod(shape) > scalars.INT32_MAX:
         raise ValueError(f"data has {math.prod(shape):,} rows, past the limit of 2**31 - 1.")
-    if rows % batch_size and not options.switch("drop_remainder", drop_remainder):
+    if rows % batch_size and not scalars.switch("drop_remainder", drop_remainder):
         raise ValueError(
             f"batch_size {batch_size} does not divide data's {rows} {kind}. Choose one that does, "
             f"or pass drop_remainder=True to leave {rows % batch_size} out of each epoch."
@@ -61,7 +63,7 @@ def minibatches(
     return _minibatches(data, key, shape, batch_size, keep_time)
 
 
-def _check_data(data: PyTree, batch_dims: int) -> tuple[PyTree, arrays.Shape]:
+def _check_data(data: PyTree, batch_dims: int) -> tuple[PyTree, Shape]:
     spec = arrays.describe("data", data)
     leaves = jax.tree.leaves_with_path(spec)
     if not leaves:
@@ -74,17 +76,16 @@ def _check_data(data: PyTree, batch_dims: int) -> tuple[PyTree, arrays.Shape]:
                 f"data{jax.tree_util.keystr(path)} has shape {leaf.shape}, expected it to start "
                 f"with {expected}. batch_dims says how many leading axes are rows."
             )
-    return arrays.conform("data", data, spec, arrays.Axes()), shape
+    return trees.conform("data", data, spec, arrays.Axes()), shape
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "batch_size", "keep_time"))
-def _minibatches(
-    data: PyTree, key: jax.Array, shape: arrays.Shape, batch_size: int, keep_time: bool
-) -> PyTree:
+def _minibatches(data: PyTree, key: Key, shape: Shape, batch_size: int, keep_time: bool) -> PyTree:
     rows = math.prod(shape[keep_time:])
     words = jax.random.bits(key, (shuffle.words_for(rows),), jnp.uint32)
     positions = jnp.arange(rows - rows % batch_size, dtype=jnp.int32)
     order = shuffle.permute(positions, rows, words).reshape(-1, batch_size)
     if keep_time:
+        # With time flattened too, a row's step t is `t * rows` further on.
         order = order[:, None] + rows * jnp.arange(shape[0], dtype=jnp.int32)[None, :, None]
-    return jax.tree.map(lambda leaf: take(jax.lax.collapse(leaf, 0, len(shape)), order), data)
+    return jax.tree.map(lambda leaf: take_alone(jax.lax.collapse(leaf, 0, len(shape)), order), data)

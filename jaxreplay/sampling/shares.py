@@ -1,16 +1,25 @@
-"""Dealing a batch's rows out in given shares."""
+"""Dividing a batch's last axis among environments, buffers or kinds of row."""
 
 import math
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks.options import last_axis
+from jaxreplay.aliases import Key, Shape
+from jaxreplay.checks.scalars import last_axis
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import open_fraction
 
 
-def deal_rows(key: jax.Array, shape: tuple[int, ...], shares: jax.Array) -> jax.Array:
+def equal_shares(shape: Shape, groups: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts the last axis into equal runs. Returns each row's group and its place in that, flat."""
+    row, run = jnp.arange(math.prod(shape), dtype=jnp.int32), last_axis(shape) // groups
+    if groups == 1:
+        return jnp.zeros_like(row), row
+    return row // run % groups, row // (run * groups) * run + row % run
+
+
+def deal_rows(key: Key, shape: Shape, shares: jax.Array) -> jax.Array:
     """Says which share each row belongs to, in a random order along the last axis.
 
     Each gets its number of rows, rounded up or down at random so that it is right on average.

@@ -1,41 +1,70 @@
-"""Drawing every candidate with the same chance."""
+"""Giving every transition that may be drawn the same chance."""
 
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.aliases import Key, Shape
 from jaxreplay.records import Draw, Index
+from jaxreplay.runtime.mapped import MappedAxis
+from jaxreplay.runtime.xla import count_at_most, materialize, materialize_on_cpu
 from jaxreplay.sampling.bits import random_below
-from jaxreplay.sampling.candidates import Candidates, share_rows
-from jaxreplay.shards import Across
-from jaxreplay.xla import materialize_on_cpu
+from jaxreplay.sampling.shares import equal_shares
+from jaxreplay.sampling.split import Split, count_members, rank_of_member
+from jaxreplay.storage import Ranked, Store
+
+
+class Candidates:
+    """The transitions that may be drawn, on one side of a split if there is one.
+
+    They are numbered from 0, oldest first, and one environment after another.
+    """
+
+    def __init__(self, store: Store, split: Split | None) -> None:
+        self._drawable, self._split = Ranked(store, drawable=True), split
+        self.sizes = self._drawable.sizes
+        if split is not None:
+            # Here and below, XLA would otherwise repeat the split's hashing for each use.
+            self.sizes = materialize(count_members(split, self._drawable))
+        self.total = self.sizes.sum(dtype=jnp.int32)
+
+    def by_number(self, number: jax.Array, valid: jax.Array) -> Index:
+        ends = jnp.cumsum(self.sizes, dtype=jnp.int32)
+        env = count_at_most(ends[:-1], number)
+        return self.by_rank(env, number - (ends - self.sizes)[env], valid)
+
+    def by_rank(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
+        """`rank` counts among one environment's candidates."""
+        if self._split is not None:
+            rank = materialize(rank_of_member(self._split, self._drawable, env, rank))
+        return self._drawable.index(env, rank, valid)
 
 
 def draw_uniform(
-    candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
+    candidates: Candidates,
+    key: Key,
+    shape: Shape,
+    per_env: bool,
+    normalize: bool,
+    shards: MappedAxis,
 ) -> Draw:
-    total = candidates.total()
-    number = materialize_on_cpu(random_below(key, shape, total))
-    size = jnp.broadcast_to(total, shape)
-    return _weighted(candidates.index(number, size > 0), size, total[None], normalize, shards)
+    """Draws as many rows from each *group*: a shard or, with `per_env`, an environment."""
+    # Without these barriers, a CPU would make the random numbers again for each use.
+    if per_env:
+        sizes = candidates.sizes
+        env = equal_shares(shape, len(sizes))[0].reshape(shape)
+        size = sizes[env]
+        index = candidates.by_rank(
+            env, materialize_on_cpu(random_below(key, shape, size)), size > 0
+        )
+    else:
+        sizes, size = candidates.total[None], jnp.broadcast_to(candidates.total, shape)
+        number = materialize_on_cpu(random_below(key, shape, candidates.total))
+        index = candidates.by_number(number, size > 0)
 
-
-def draw_uniform_per_env(
-    candidates: Candidates, key: jax.Array, shape: tuple[int, ...], normalize: bool, shards: Across
-) -> Draw:
-    sizes = candidates.sizes
-    env = share_rows(shape, len(sizes))[0].reshape(shape)
-    size = sizes[env]
-    rank = materialize_on_cpu(random_below(key, shape, size))
-    return _weighted(candidates.index_in(env, rank, size > 0), size, sizes, normalize, shards)
-
-
-def _weighted(
-    index: Index, size: jax.Array, sizes: jax.Array, normalize: bool, shards: Across
-) -> Draw:
-    """Groups of these `sizes` gave as many rows each, so a row counts by its own group's `size`."""
-    valid, size, groups = size > 0, size.astype(jnp.float32), len(sizes) * shards.count
+    valid, size, groups = size > 0, size.astype(jnp.float32), len(sizes) * shards.size
     weight = valid.astype(jnp.float32)
     if groups > 1:
+        # A large group gets no more rows than a small one, so each of its rows counts for more.
         sizes = sizes.astype(jnp.float32)
         reference = shards.max(sizes.max()) if normalize else shards.sum(sizes.sum()) / groups
         weight = jnp.where(valid, size / reference, 0)

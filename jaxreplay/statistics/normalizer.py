@@ -1,18 +1,19 @@
 """A running normalizer for any pytree."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.checks import arrays, options
-from jaxreplay.records import PyTree
-from jaxreplay.statistics.moments import Moments
+from jaxreplay.aliases import ArrayLike, AxisName, PyTree, Scalar, Shape
+from jaxreplay.checks import arrays, casts, scalars, trees
+from jaxreplay.statistics.moments import Moments, Precise
 from jaxreplay.statistics.pooling import Pool
-from jaxreplay.statistics.precise import Precise
 
 # Squares of values up to here can still be summed in float32.
 _LARGEST = 1e15
@@ -39,7 +40,7 @@ class Normalizer(struct.PyTreeNode):
     _epsilon: jax.Array
 
     @classmethod
-    def init(cls, example: PyTree, *, epsilon: Any = 1e-8) -> Self:
+    def init(cls, example: PyTree, *, epsilon: Scalar = 1e-8) -> Self:
         """Returns a normalizer that has seen nothing.
 
         Args:
@@ -52,13 +53,12 @@ class Normalizer(struct.PyTreeNode):
         """
         spec = arrays.describe("example", example)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(spec)]
-        if not dtypes or not all(map(options.is_real, dtypes)):
+        if not dtypes or not all(map(scalars.is_real, dtypes)):
             raise TypeError(f"example must hold arrays of real numbers, got dtypes {dtypes}.")
         count, refused = (Precise(jnp.zeros((), float), jnp.zeros((), float)) for _ in range(2))
-        epsilon = jnp.array(options.scalar("epsilon", epsilon), jnp.float32)
-        return cls(
-            jax.tree.map(lambda leaf: Moments.zeros(_wide(leaf)), spec), count, refused, epsilon
-        )
+        threshold = jnp.array(scalars.scalar("epsilon", epsilon), jnp.float32)
+        moments = jax.tree.map(lambda leaf: Moments.zeros(_wide(leaf)), spec)
+        return cls(moments, count, refused, threshold)
 
     @property
     def mean(self) -> PyTree:
@@ -80,7 +80,9 @@ class Normalizer(struct.PyTreeNode):
         """The number of rows left out for a NaN, or a value beyond ±1e15, as a float."""
         return self._refused.high
 
-    def update(self, batch: PyTree, *, mask: Any = None, axis_name: Hashable | None = None) -> Self:
+    def update(
+        self, batch: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName | None = None
+    ) -> Self:
         """Returns the normalizer after it has seen `batch` too.
 
         Args:
@@ -109,10 +111,10 @@ class Normalizer(struct.PyTreeNode):
         """
         if not isinstance(other, Normalizer):
             raise TypeError(f"other must be a Normalizer, got {type(other).__name__}.")
-        arrays.conform("other.mean", other.mean, self._spec(), arrays.Axes(hints=False))
+        trees.conform("other.mean", other.mean, self._spec(), arrays.Axes(hints=False))
         return _merge(self, other)
 
-    def merge_across(self, axis_name: Hashable) -> Self:
+    def merge_across(self, axis_name: AxisName) -> Self:
         """Merges the normalizers along an axis of `vmap` or `shard_map`.
 
         Rows that they have in common count once for each. To keep copies in step, pass
@@ -124,7 +126,7 @@ class Normalizer(struct.PyTreeNode):
             >>> jax.vmap(one, axis_name="agents")(jnp.array([[1.0], [3.0]])).tolist()
             [2.0, 2.0]
         """
-        self._spec()
+        self._spec()  # raises for a vmapped one
         return _merge_across(self, axis_name)
 
     def normalize(self, values: PyTree) -> PyTree:
@@ -157,10 +159,10 @@ class Normalizer(struct.PyTreeNode):
 
     def _check(self, name: str, tree: PyTree) -> tuple[PyTree, arrays.Axes]:
         spec = self._spec()
-        leaf_name, leaf_spec, first = arrays.Schema(name, spec).pair(tree)[0]
+        leaf_name, leaf_spec, first = trees.Schema(name, spec).pair(tree)[0]
         shape = arrays.as_array(leaf_name, first).shape
         axes = arrays.Axes(("*rows",), shape[: max(len(shape) - leaf_spec.ndim, 0)], hints=False)
-        return arrays.conform(name, tree, spec, axes), axes
+        return trees.conform(name, tree, spec, axes), axes
 
 
 def _wide(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -170,6 +172,7 @@ def _wide(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def _counted(pool: Pool, rows: jax.Array) -> Precise:
+    # Split in two, since one float32 cannot hold every int32.
     count = pool.sum(rows.astype(jnp.int32))
     return Precise((count - count % 4096).astype(float), (count % 4096).astype(float)).plus(0.0)
 
@@ -179,13 +182,11 @@ def _update(
     normalizer: Normalizer,
     batch: PyTree,
     mask: jax.Array | None,
-    rows: arrays.Shape,
-    axis_name: Hashable | None,
+    rows: Shape,
+    axis_name: AxisName | None,
 ) -> Normalizer:
-    batch, pool = (
-        jax.lax.stop_gradient(arrays.cast(batch, normalizer._spec())),
-        Pool(len(rows), axis_name),
-    )
+    batch = jax.lax.stop_gradient(casts.cast(batch, normalizer._spec()))
+    pool = Pool(len(rows), axis_name)
     used = mask = jnp.ones(rows, bool) if mask is None else mask
     for leaf in jax.tree.leaves(batch):
         used &= (jnp.abs(leaf) <= _LARGEST).all(range(len(rows), leaf.ndim))
@@ -204,7 +205,7 @@ def _merge(a: Normalizer, b: Normalizer) -> Normalizer:
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
-def _merge_across(normalizer: Normalizer, axis_name: Hashable) -> Normalizer:
+def _merge_across(normalizer: Normalizer, axis_name: AxisName) -> Normalizer:
     pool = Pool(0, axis_name)
     count, refused = jax.tree.map(pool.sum, (normalizer._count, normalizer._refused))
     share = normalizer.count / jnp.maximum(count.high, 1)

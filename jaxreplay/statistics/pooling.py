@@ -1,12 +1,12 @@
 """The mean and variance of weighted values, accurate however large the mean is."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.shards import Across
+from jaxreplay.aliases import AxisName
+from jaxreplay.runtime.mapped import MappedAxis
 
 
 class Pooled(NamedTuple):
@@ -21,14 +21,14 @@ class Pool(NamedTuple):
     """What is pooled: the first `dims` axes of an array, and a mapped axis if one is named."""
 
     dims: int
-    axis_name: Hashable | None = None
+    axis_name: AxisName | None = None
 
     def sum(self, values: jax.Array) -> jax.Array:
-        return Across(self.axis_name).sum(values.sum(range(self.dims)))
+        return MappedAxis(self.axis_name).sum(values.sum(range(self.dims)))
 
     def max(self, values: jax.Array) -> jax.Array:
         largest = jax.lax.stop_gradient(values).max(range(self.dims), initial=-jnp.inf)
-        return Across(self.axis_name).max(largest)
+        return MappedAxis(self.axis_name).max(largest)
 
     def spread(self, pooled: jax.Array) -> jax.Array:
         return jnp.expand_dims(pooled, range(self.dims))

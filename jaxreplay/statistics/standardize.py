@@ -1,19 +1,23 @@
 """Standardizing advantages."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.returns import inputs
+from jaxreplay.aliases import ArrayLike, AxisName, Scalar
+from jaxreplay.checks import scalars, series
 from jaxreplay.statistics.pooling import Pool
 
 
 def standardize(
-    values: Any, valid: Any = None, *, epsilon: Any = 1e-8, axis_name: Hashable | None = None
+    values: ArrayLike,
+    valid: ArrayLike | None = None,
+    *,
+    epsilon: Scalar = 1e-8,
+    axis_name: AxisName | None = None,
 ) -> jax.Array:
     """Returns `(values - mean) / (std + epsilon)`, with the mean and std of all valid entries.
 
@@ -28,17 +32,18 @@ def standardize(
         >>> jrp.standardize(jnp.array([1.5, 1.0, jnp.nan]), valid=[1, 1, 0]).tolist()
         [1.0, -1.0, 0.0]
     """
-    values = inputs.floats("values", values)
-    valid = inputs.optional_flags("valid", valid, values.shape, like="values'")
-    return _standardize(values, valid, options.scalar("epsilon", epsilon), axis_name)
+    values = series.floats("values", values)
+    valid = series.optional_flags("valid", valid, values.shape, like="values'")
+    return _standardize(values, valid, scalars.scalar("epsilon", epsilon), axis_name)
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
 def _standardize(
-    values: jax.Array, valid: jax.Array | None, epsilon: jax.Array, axis_name: Hashable | None
+    values: jax.Array, valid: jax.Array | None, epsilon: jax.Array, axis_name: AxisName | None
 ) -> jax.Array:
-    (values,) = inputs.widen(values)
-    valid = inputs.spread(valid, values, default=True)
+    (values,) = series.widen(values)
+    valid = series.spread(valid, values, default=True)
     mean, residual, variance = Pool(values.ndim, axis_name).moments(valid, values)
+    # The square root of 0 has no gradient.
     scale = jnp.sqrt(jnp.where(variance > 0, variance, 1)) + epsilon.astype(values.dtype)
     return jnp.where(valid, values - mean - residual, 0) / scale

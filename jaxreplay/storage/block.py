@@ -1,160 +1,185 @@
-"""Writing a block of steps, `[time, num_envs, ...]`, to the parts of a buffer or a ring at once."""
+"""Writing one block of steps to every part of a store. `add` is a block of one step.
+
+There is no loop over time. `parts/running.py` works out what a loop would carry from step to step,
+so each array takes one or two scatters.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.compiling import vary_with
-from jaxreplay.records import PyTree, Transition
-from jaxreplay.storage import running, wrap
-from jaxreplay.storage.observations import slots_taken
-from jaxreplay.storage.rows import MAX_STEP, Row, Rows
-from jaxreplay.storage.state import Buffer, Ring
-from jaxreplay.storage.streams import MOST_RETIRED, Growth, Slots, Streams
-from jaxreplay.xla import after, materialize_on_accelerator
+from jaxreplay.aliases import PyTree
+from jaxreplay.runtime import wrap
+from jaxreplay.runtime.mapped import vary_with
+from jaxreplay.runtime.xla import after, materialize_on_accelerator
+from jaxreplay.storage.parts import running
+from jaxreplay.storage.parts.headers import MAX_STEP, Header, Headers
+from jaxreplay.storage.parts.observations import slots_taken
+from jaxreplay.storage.parts.streams import MOST_RETIRED, Growth, Slots, Streams
+from jaxreplay.storage.store import Buffer, Facts, Ring
+
+
+class Block(NamedTuple):
+    """Steps to write. All is `[time, num_envs, ...]`, and a masked step has neither flag."""
+
+    steps: PyTree
+    kept: jax.Array
+    refused: jax.Array  # the user meant to add it, but it does not fit
+    priority: jax.Array | None
 
 
 def longest_block(store: Buffer | Ring) -> int:
-    """The most steps that never push out one of their own, nor a row that they have to read."""
-    steps = store._streams.length
+    """The most steps for one write: more could overwrite each other, or a header that they read."""
+    room = store._streams.room
     if isinstance(store, Ring):
-        return steps
-    return min(steps - _look_back(store), store._observations.window // MOST_RETIRED)
+        return room
+    return min(room - _look_back(store), store._observations.readable // MOST_RETIRED)
 
 
-def write_items(
-    ring: Ring, items: PyTree, mask: jax.Array, fits: jax.Array, priority: jax.Array | None
-) -> Ring:
-    """Writes the items that `mask` picks, refusing those that do not `fit`."""
-    growth = ring._streams.append(mask & fits)
+def write_items(ring: Ring, block: Block) -> Ring:
+    growth, axis = ring._streams.grow(block.kept), Facts(ring).shard_axis()
     return ring.replace(
         _streams=growth.after,
-        _items=ring._items.write(growth.new, items),
-        _priorities=ring._priorities and ring._priorities.add(growth.new, priority),
-        _counts=ring._counts.add(**_events(growth, mask & ~fits, priority)),
+        _items=ring._items.write(growth.new, block.steps),
+        _priorities=ring._priorities and ring._priorities.add(growth.new, block.priority, axis),
+        _counts=ring._counts.add(**_events(block, growth)),
     )
 
 
-def write_transitions(
-    buffer: Buffer, steps: Transition, mask: jax.Array, fits: jax.Array, priority: jax.Array | None
-) -> Buffer:
-    """Writes the transitions that `mask` picks, refusing those that do not `fit`."""
-    growth, begins, plan = _plan(buffer, steps, mask, fits, priority)
-    # A CPU simplifies much if the mask is a constant. An accelerator would spend a kernel on it.
-    keep = jax.lax.platform_dependent(
-        cpu=lambda: vary_with(growth.new.where, plan.slot), default=lambda: plan.slot >= 0
+def write_transitions(buffer: Buffer, block: Block) -> Buffer:
+    steps, priorities = block.steps, buffer._priorities
+    growth, begins, plan = _plan(buffer, block)
+    # Both are `block.kept`. A CPU gains by seeing that it is a constant, as it is without a mask.
+    # An accelerator would spend a kernel on it, and has the plan at hand.
+    kept = jax.lax.platform_dependent(
+        cpu=lambda: vary_with(block.kept, plan.slot), default=lambda: plan.slot >= 0
     )
-    streams, number, new = plan.streams, plan.number, Slots(plan.slot, keep)
-    next_slots = Slots(plan.next_slot, keep)
-    observations = buffer._observations.write(steps.obs, steps.next_obs, next_slots, begins)
-    obs_slot = wrap.backward(plan.next_slot, 1, observations.slots)
-    row = Row(obs_slot, number, steps.terminated, steps.truncated, steps.reward)
-    rows = buffer._rows.write(new, row, plan.cut, plan.last_step)
+    streams, new, next_obs_at = (
+        plan.streams,
+        Slots(plan.slot, kept),
+        Slots(plan.next_obs_slot, kept),
+    )
 
-    leaving = streams.emptied(MOST_RETIRED * len(mask)) if _can_evict(buffer) else None
+    observations = buffer._observations.write(steps.obs, steps.next_obs, next_obs_at, begins)
+    obs_slot = wrap.backward(plan.next_obs_slot, 1, observations.slots)
+    header = Header(obs_slot, plan.step, steps.terminated, steps.truncated, steps.reward)
+    headers = buffer._rows.write_block(new, header, plan.cut_short, plan.step_before)
+
+    # An overwritten slot gets a new mass anyway. An evicted one stays empty, and must lose its own.
+    leaving = streams.last_emptied(MOST_RETIRED * len(kept)) if _can_evict(buffer) else None
     starts, joining = buffer._starts, None
     if starts is not None:
-        stack_is_full = _start_has_full_stack(buffer, rows, new.slot, number)
-        starts, leaving, joining = starts.follow(growth, begins, number, stack_is_full)
+        stack_is_full = _start_has_full_stack(buffer, headers, plan)
+        starts, leaving, joining = starts.follow(growth, begins, plan.step, stack_is_full)
         starts = materialize_on_accelerator(starts)  # for the same reason as the plan
-        if _look_back(buffer):  # the next write to the rows has to wait for that read
+        if _look_back(buffer):
+            # That read headers, and the next add would copy them all unless it waits for it.
             streams = streams.replace(size=after(streams.size, stack_is_full))
+    if priorities is not None:
+        axis = Facts(buffer).shard_axis()
+        priorities = priorities.add(new, block.priority, axis, leaving, joining)
     return buffer.replace(
-        _priorities=buffer._priorities and buffer._priorities.add(new, priority, leaving, joining),
-        _starts=starts,
         _streams=streams,
-        _rows=rows,
+        _rows=headers,
         _observations=observations,
         _action=buffer._action.write(new, steps.action),
         _extras=buffer._extras.write(new, steps.extras),
+        _priorities=priorities,
+        _starts=starts,
         _episode_steps=plan.episode_steps,
         _counts=buffer._counts.add(**plan.events),
     )
 
 
 class _Plan(NamedTuple):
-    """Where a block goes, and the cursors after it. Arrays are `[time, num_envs]` or `[num_envs]`.
+    """Where a block goes, and the buffer's small arrays after it.
 
-    An accelerator finishes all of this first. XLA would otherwise repeat parts of it in each
-    scatter, and copy every cursor so that those can still read the old one.
+    An accelerator finishes all of this before it writes. XLA would otherwise repeat parts of it in
+    each scatter, and copy each small array so that those could still read the old one.
     """
 
+    # For each environment:
     streams: Streams
     episode_steps: jax.Array
     events: dict[str, jax.Array]
-    slot: jax.Array  # of each step's row; -1 if it is left out
-    next_slot: jax.Array  # of its `next_obs`
-    number: jax.Array  # in its episode
-    cut: Slots  # the rows that now read as truncated
-    last_step: jax.Array  # the number of the newest step before the block
+    # For each step:
+    slot: jax.Array  # -1 if it is left out
+    next_obs_slot: jax.Array
+    step: jax.Array  # its number in its episode
+    cut_short: Slots  # the transition before it, if a break or a refusal now truncates that
+    # For each environment:
+    step_before: jax.Array  # the number of the newest step before this block
 
 
-def _plan(
-    buffer: Buffer, steps: Transition, mask: jax.Array, fits: jax.Array, priority: jax.Array | None
-) -> tuple[Growth, jax.Array, _Plan]:
-    """Also returns what becomes of the streams, and which steps begin an episode."""
-    keep, refused = mask & fits, mask & ~fits
-    # A refused step leaves a gap, which no later step may bridge.
+def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
+    """Returns how the streams grow, which steps begin an episode, and the plan."""
+    steps, kept, refused, observations = (
+        block.steps,
+        block.kept,
+        block.refused,
+        buffer._observations,
+    )
+    # A refused step leaves a gap, so it ends its episode as a flag does.
     ends = steps.terminated | steps.truncated | refused
-    was_open, is_open = running.latest(~ends, mask, buffer._episode_steps > 0)
-    begins = buffer._observations.find_beginnings(steps.obs, steps.next_obs, keep, was_open)
-    # What follows is elementwise for one step, so that one kernel updates the cursors in place.
-    begins, expired = materialize_on_accelerator((begins, _count_expired(buffer, keep, begins)))
-    breaks, growth = was_open & begins, buffer._streams.append(keep, expired)
-    number, episode_steps = running.count_since(begins, keep, buffer._episode_steps)
+    was_running, is_running = running.latest(~ends, kept | refused, buffer._episode_steps > 0)
+    begins = observations.find_beginnings(steps.obs, steps.next_obs, kept, was_running)
+    # For one step all that follows is elementwise, so with this barrier a GPU needs one kernel.
+    begins, evicted = materialize_on_accelerator((begins, _count_unreadable(buffer, kept, begins)))
+    breaks, growth = was_running & begins, buffer._streams.grow(kept, evicted)
+    step, episode_steps = running.count_since(begins, kept, buffer._episode_steps)
     plan = _Plan(
         streams=growth.after,
-        # It stops one above the step numbers, so that `last_step` is right even there.
-        episode_steps=jnp.where(is_open, jnp.minimum(episode_steps, MAX_STEP + 1), 0),
-        events=_events(growth, refused, priority) | {"breaks": breaks.sum(0)},
-        slot=jnp.where(keep, growth.new.slot, -1),
-        next_slot=buffer._observations.next_slots(keep, begins),
-        number=jnp.minimum(number, MAX_STEP),
-        cut=growth.preceding(breaks | was_open & refused),
-        last_step=buffer._episode_steps - 1,
+        # It stops one above the step numbers, so that `step_before` is right even there.
+        episode_steps=jnp.where(is_running, jnp.minimum(episode_steps, MAX_STEP + 1), 0),
+        events=_events(block, growth) | {"breaks": breaks.sum(0)},
+        slot=jnp.where(kept, growth.new.slot, -1),
+        next_obs_slot=observations.next_obs_slots(kept, begins),
+        step=jnp.minimum(step, MAX_STEP),
+        cut_short=growth.preceding(breaks | was_running & refused),
+        step_before=buffer._episode_steps - 1,
     )
     return growth, begins, materialize_on_accelerator(plan)
 
 
-def _events(growth: Growth, refused: jax.Array, priority: jax.Array | None) -> dict[str, jax.Array]:
-    if priority is not None:
-        refused |= growth.new.where & ~jnp.isfinite(priority)
-    overwritten = growth.overwritten
+def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
+    """What each environment adds to the counts in `stats`."""
+    refused, overwritten = block.refused, growth.overwritten
+    if block.priority is not None:
+        refused |= block.kept & ~jnp.isfinite(block.priority)
     evicted = growth.retired_by[-1] - overwritten
     return {"overwritten": overwritten, "evicted": evicted, "refused": refused.sum(0)}
 
 
 def _can_evict(buffer: Buffer) -> bool:
-    return buffer._observations.window < MOST_RETIRED * buffer._streams.length
+    """Whether short episodes can use up the observations' ring before the transitions' is full."""
+    return buffer._observations.readable < MOST_RETIRED * buffer._streams.room
 
 
-def _count_expired(buffer: Buffer, keep: jax.Array, begins: jax.Array) -> jax.Array | None:
-    """How many transitions have lost their observation by each step."""
+def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax.Array | None:
+    """By each step, how many of the oldest transitions have lost their observation."""
     if not _can_evict(buffer):
         return None
     streams = buffer._streams
-    oldest = streams.oldest(streams.size, MOST_RETIRED * len(keep))
+    oldest = streams.oldest(streams.size, MOST_RETIRED * len(kept))
     obs_slot = buffer._rows.read(streams.envs[None], oldest.slot).obs_slot
-    return buffer._observations.count_expired(obs_slot, oldest.where, slots_taken(keep, begins))
+    return buffer._observations.count_unreadable(obs_slot, oldest.used, slots_taken(kept, begins))
 
 
-def _look_back(buffer: Buffer) -> int:
-    """How far before a new step the row lies that tells if its start has a full stack."""
-    rule = buffer._starts and buffer._starts.rule
-    return rule.length - 1 if rule and rule.full_stack and rule.cross_episodes else 0
-
-
-def _start_has_full_stack(
-    buffer: Buffer, rows: Rows, slot: jax.Array, number: jax.Array
-) -> jax.Array:
-    """Whether the start that each new step completes passes `full_stack`."""
+def _start_has_full_stack(buffer: Buffer, headers: Headers, plan: _Plan) -> jax.Array:
+    """Each new step completes the window of one start. Whether that passes `full_stack`."""
     assert buffer._starts is not None
     rule, streams, stack = buffer._starts.rule, buffer._streams, buffer._observations.frame_stack
     if stack is None or not rule.full_stack:
-        return jnp.ones(slot.shape, bool)
-    first = number - (rule.length - 1)
+        return jnp.ones(plan.slot.shape, bool)
+    start_step = plan.step - (rule.length - 1)
     if distance := _look_back(buffer):
-        first = rows.read(streams.envs[None], wrap.backward(slot, distance, streams.length)).step
-        first = materialize_on_accelerator(first)
-    return first >= stack.size - 1
+        slot = wrap.backward(plan.slot, distance, streams.room)
+        start_step = materialize_on_accelerator(headers.read(streams.envs[None], slot).step)
+    return start_step >= stack.size - 1
+
+
+def _look_back(buffer: Buffer) -> int:
+    """How far back that start's header must be read, as it may be of an earlier episode; or 0."""
+    rule = buffer._starts and buffer._starts.rule
+    return rule.length - 1 if rule and rule.full_stack and rule.cross_episodes else 0

@@ -1,50 +1,47 @@
-"""The few lines that stand for a buffer or a ring when it is printed."""
+"""The few lines that stand for a store when it is printed."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay.checks.options import is_traced
-from jaxreplay.storage.state import Buffer, Ring, item_spec
+from jaxreplay.checks.arrays import format_bytes, size_of
+from jaxreplay.checks.scalars import is_traced
 
 _MOST_FIELDS = 12
 
 
-def summarize(store: Buffer | Ring) -> str:
-    """Never raises, as error messages print stores whose leaves are shapes, axes or deleted."""
-    name, leaves = type(store).__name__, jax.tree.leaves(store, lambda leaf: leaf is None)
-    if not _holds_arrays(store):
-        return f"{name}(<{len(leaves)} leaves that are not its arrays>)"
-    stack = store._streams.size.shape[:-1]
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(stack) :], x.dtype), store)
-    envs, unit = one._streams.num_envs, "items" if isinstance(store, Ring) else "transitions"
-    facts = [
-        f"{_held(store._streams.size)} of {one.capacity * math.prod(stack):,} {unit}",
+def summarize(store: Any, sizes: Any, facts_of: Callable[[Any], Any]) -> str:
+    """Never raises, as JAX's errors print stores whose leaves are shapes, axes or deleted."""
+    name, leaves = type(store).__name__, jax.tree.leaves(store)
+    vmapped = getattr(sizes, "shape", ())[:-1]
+    if not all(_is_array_after(vmapped, leaf) for leaf in [sizes, *leaves]):
+        count = len(jax.tree.leaves(store, lambda leaf: leaf is None))
+        return f"{name}(<{count} leaves that are not its arrays>)"
+    facts, envs = facts_of(store), sizes.shape[-1]
+    unit = "transitions" if facts.has_episodes else "items"
+    heading = [
+        f"a stack of shape {vmapped}" * bool(vmapped),
+        f"{_held(sizes)} of {store.capacity * math.prod(vmapped):,} {unit}",
         f"{envs:,} environment{'s' * (envs != 1)}",
-        format_bytes(sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(store))),
+        format_bytes(size_of(store)),
     ]
-    if stack:
-        facts.insert(0, f"a stack of shape {stack}")
-    lines = [f"{name}({', '.join(facts)})", *_fields(one), *_options(one)]
+    options = [
+        facts.prioritized and "priorities",
+        facts.frame_stack and f"stacks of {facts.frame_stack.size} frames",
+        facts.starts and str(facts.starts),
+        facts.shards and f"{facts.shards.count} shards",
+    ]
+    lines = [f"{name}({', '.join(filter(None, heading))})", *_fields(facts)]
+    if any(options):
+        lines.append(f"with {', '.join(filter(None, options))}")
     return "\n  ".join(lines)
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
-
-
-def _holds_arrays(store: Buffer | Ring) -> bool:
-    lead = getattr(store._streams.size, "shape", ())[:-1]
-    return hasattr(store._streams.size, "dtype") and all(
-        hasattr(x, "dtype") and x.ndim > len(lead) and x.shape[: len(lead)] == lead
-        for x in jax.tree.leaves(store)
-    )
+def _is_array_after(axes: tuple[int, ...], leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and leaf.ndim > len(axes) and leaf.shape[: len(axes)] == axes
 
 
 def _held(sizes: Any) -> str:
@@ -58,9 +55,9 @@ def _held(sizes: Any) -> str:
     return f"{np.asarray(sizes).sum(dtype=np.int64):,}"
 
 
-def _fields(store: Buffer | Ring) -> list[str]:
-    spec, prefix = item_spec(store), "item"
-    if isinstance(store, Buffer):
+def _fields(facts: Any) -> list[str]:
+    spec, prefix = facts.spec, "item"
+    if facts.has_episodes:
         spec, prefix = spec.replace(terminated=None, truncated=None, next_obs=None), ""
     fields = [
         f"{(prefix + jax.tree_util.keystr(path)).lstrip('.')}: {leaf.dtype}{list(leaf.shape)}"
@@ -69,15 +66,3 @@ def _fields(store: Buffer | Ring) -> list[str]:
     if len(fields) > _MOST_FIELDS:
         fields[_MOST_FIELDS - 1 :] = [f"and {len(fields) - _MOST_FIELDS + 1} more fields"]
     return fields
-
-
-def _options(store: Buffer | Ring) -> list[str]:
-    stack = store._observations.frame_stack if isinstance(store, Buffer) else None
-    options = [
-        store._priorities and "priorities",
-        stack and f"stacks of {stack.size} frames",
-        store._starts and str(store._starts.rule),
-        store._shards and f"{store._shards.count} shards",
-    ]
-    named = [option for option in options if option]
-    return [f"with {', '.join(named)}"] if named else []

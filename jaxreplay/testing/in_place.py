@@ -1,13 +1,15 @@
 """Finding hidden copies of a buffer in a user's compiled step."""
 
-import math
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxreplay.storage.state import Buffer, Ring, large_arrays
-from jaxreplay.storage.summary import format_bytes
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.arrays import format_bytes, size_of
+from jaxreplay.storage import Buffer, Facts, Ring
 from jaxreplay.testing.hlo import find_copies
 
 _NO_DONATION = (
@@ -37,9 +39,9 @@ _READ_BEFORE_WRITE = (
 def assert_in_place(
     fn: Callable[..., Any],
     /,
-    *args: Any,
+    *args: PyTree,
     donate_argnums: int | Sequence[int] | None = None,
-    **kwargs: Any,
+    **kwargs: PyTree,
 ) -> None:
     """Compiles `fn(*args, **kwargs)`, and fails if it would copy a buffer's storage or priorities.
 
@@ -90,9 +92,9 @@ def assert_in_place(
         return
 
     lines, causes = [], []
-    for number in sorted(copies, key=lambda number: -_bytes(used[number])):
+    for number in sorted(copies, key=lambda number: -size_of(used[number])):
         info = used[number]
-        lines.append(f"  {names[id(info)]}, {format_bytes(_bytes(info))}")
+        lines.append(f"  {names[id(info)]}, {format_bytes(size_of(info))}")
         causes.append(_likely_cause(info.donated, copies[number]))
     lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
     raise AssertionError("\n".join([f"{getattr(fn, '__name__', 'fn')} copies a buffer:", *lines]))
@@ -105,7 +107,7 @@ def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
             tree, lambda node: isinstance(node, Buffer | Ring)
         ):
             if isinstance(node, Buffer | Ring):
-                for part, arrays in large_arrays(node).items():
+                for part, arrays in Facts(node).large_arrays().items():
                     for inner, info in jax.tree.leaves_with_path(arrays):
                         where, leaf = jax.tree_util.keystr(path), jax.tree_util.keystr(inner)
                         yield id(info), f"{kind}{where}: {part}{leaf}"
@@ -116,7 +118,3 @@ def _likely_cause(donated: bool, operations: set[str]) -> str:
         return _NO_DONATION
     causes = (cause for operation, cause in _BY_OPERATION.items() if operation in operations)
     return next(causes, _READ_BEFORE_WRITE)
-
-
-def _bytes(info: Any) -> int:
-    return math.prod(info.shape) * info.dtype.itemsize

@@ -1,1 +1,1 @@
-"""Views: what is read at an index."""
+"""Views, which say *what* is read at an index. They draw nothing."""

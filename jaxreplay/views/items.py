@@ -1,18 +1,19 @@
 """Reading items, or transitions, as they were added."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.checks.index import as_index
-from jaxreplay.dispatch import by_row, compiled
-from jaxreplay.records import Draw, Index, Items, Transition
-from jaxreplay.storage import wrap
-from jaxreplay.storage.state import Buffer, Ring, Store, check_store
-from jaxreplay.storage.streams import Position
-from jaxreplay.views.chosen import weights
+from jaxreplay.aliases import Integer
+from jaxreplay.checks import scalars
+from jaxreplay.checks.records import as_draw
+from jaxreplay.records import Draw, Index, Items
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.storage import Buffer, Cursor, Facts, Ranked, Ring, Store, check_store, compiled
+from jaxreplay.views.weights import weights
 
 
 def items(buffer: Buffer | Ring, index: Draw | Index) -> Items:
@@ -26,11 +27,10 @@ def items(buffer: Buffer | Ring, index: Draw | Index) -> Items:
         [7, 7]
     """
     check_store(buffer)
-    as_index(index)
-    return read_items(buffer, index)
+    return compiled_items(buffer, as_draw(index))
 
 
-def peek(buffer: Buffer | Ring, count: int | None = None, *, skip: Any = 0) -> Items:
+def peek(buffer: Buffer | Ring, count: int | None = None, *, skip: Integer = 0) -> Items:
     """Reads each environment's oldest `count`, in order, and in the form that `extend` takes.
 
     Args:
@@ -49,43 +49,32 @@ def peek(buffer: Buffer | Ring, count: int | None = None, *, skip: Any = 0) -> I
         ([5, 6, 0], [True, True, False])
     """
     check_store(buffer)
-    count = buffer._streams.length if count is None else check_count(buffer, count)
-    return read_oldest(buffer, count, options.counter("skip", skip))
+    count = Facts(buffer).room if count is None else check_count(buffer, count)
+    return _peek(buffer, count, scalars.counter("skip", skip))
 
 
-def check_count(store: Store, count: int) -> int:
-    count = options.whole_number("count", count)
-    if count > store._streams.length:
-        raise ValueError(
-            f"count is {count}, but each environment has room for {store._streams.length} items."
-        )
+def check_count(store: Store, count: Any) -> int:
+    count, room = scalars.whole_number("count", count), Facts(store).room
+    if count > room:
+        raise ValueError(f"count is {count}, but each environment has room for {room} items.")
     return count
 
 
-@compiled(by_row)
-def read_items(store: Buffer | Ring, chosen: Draw | Index) -> Items:
-    index = as_index(chosen)
-    at = store._streams.locate(index)
-    data = store._items.read(at.env, at.slot) if isinstance(store, Ring) else _as_added(store, at)
-    return Items(data, index, at.live, **weights(chosen, at.live))
+def read_items(store: Store, drawn: Draw) -> Items:
+    at = Cursor.at(store, drawn.index)
+    return Items(at.as_added(), drawn.index, at.valid, **weights(drawn, at.valid))
 
 
-@compiled(lambda **_: ({}, 1), static=("count",))
-def read_oldest(store: Buffer | Ring, count: int, skip: jax.Array) -> Items:
-    streams, skip = store._streams, skip.astype(jnp.int32)
-    row, env = jnp.indices((count, streams.num_envs), jnp.int32)
-    held = (row >= -skip) & (row < streams.size[env] - skip)
-    index = streams.index(env, streams.slot_at(env, jnp.where(held, row + skip, 0)), held)
+def read_oldest(store: Store, count: int, skip: jax.Array | int) -> Items:
+    held, skip = Ranked(store, drawable=False), jnp.asarray(skip).astype(jnp.int32)
+    row, env = jnp.indices((count, len(held.sizes)), jnp.int32)
+    # This is `0 <= row + skip < size`, in a form that cannot overflow.
+    valid = (row >= -skip) & (row < held.sizes[env] - skip)
+    index = held.index(env, jnp.where(valid, row + skip, 0), valid)
     if store.num_envs is None:
         index = jax.tree.map(lambda leaf: leaf[:, 0], index)
-    return read_items(store, index)
+    return read_items(store, as_draw(index))
 
 
-def _as_added(buffer: Buffer, at: Position) -> Transition:
-    row, frames = buffer._rows.read(at.env, at.slot), buffer._observations.frames
-    obs, next_obs = (
-        frames.read(at.env, jnp.where(at.live, slot, frames.length))
-        for slot in (row.obs_slot, wrap.forward(row.obs_slot, 1, frames.length))
-    )
-    action, extras = buffer._action.read(at.env, at.slot), buffer._extras.read(at.env, at.slot)
-    return Transition(obs, action, row.reward, row.terminated, row.truncated, next_obs, extras)
+compiled_items = compiled(drawn=Cut.BATCH, returns=Cut.BATCH)(read_items)
+_peek = compiled(returns=Cut.ENVS_AFTER_TIME, static=("count",))(read_oldest)

@@ -1,19 +1,26 @@
 """Reading windows of consecutive steps."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.checks.index import as_index
-from jaxreplay.dispatch import batch_axis, compiled
+from jaxreplay.checks import scalars
+from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, Sequence
-from jaxreplay.storage import wrap
-from jaxreplay.storage.rows import MAX_STEP
-from jaxreplay.storage.state import Buffer, check_store
-from jaxreplay.views.chosen import after_extras, read_extras, weights
-from jaxreplay.xla import select
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.runtime.xla import select
+from jaxreplay.storage import MAX_STEP, Buffer, Cursor, after_read, check_store, compiled
+from jaxreplay.views.weights import weights
+
+# The fields of a `Sequence` that have no time axis.
+PER_SEQUENCE = ("start", "weight", "probability")
+_CUTS: dict[str, Any] = {
+    name: Cut.BATCH if name in PER_SEQUENCE else Cut.BATCH_AFTER_TIME
+    for name in Sequence.__dataclass_fields__
+}
 
 
 def sequences(
@@ -52,51 +59,44 @@ def sequences(
         [True, False, True]
     """
     check_store(buffer, Buffer)
-    as_index(index)
-    length = options.whole_number("length", length)
-    burn_in = options.whole_number("burn_in", burn_in, minimum=0)
+    drawn, length = as_draw(index), scalars.whole_number("length", length)
+    burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
     if burn_in + length > MAX_STEP:
         raise ValueError(f"burn_in + length is {burn_in + length}, past the limit of 2**29 - 1.")
-    cross_episodes = options.switch("cross_episodes", cross_episodes)
-    return read_sequences(buffer, index, length, burn_in, cross_episodes)
+    cross_episodes = scalars.switch("cross_episodes", cross_episodes)
+    return _sequences(buffer, drawn, length, burn_in, cross_episodes)
 
 
-def _layout(chosen: Draw | Index, **_: Any) -> tuple[dict[str, int], Sequence]:
-    axis = batch_axis(chosen)
-    dims: dict[str, Any] = dict.fromkeys(Sequence.__dataclass_fields__, axis + 1)
-    dims.update(start=axis, weight=axis, probability=axis)
-    return {"chosen": axis}, Sequence(**dims)
-
-
-@compiled(_layout, static=("length", "burn_in", "cross_episodes"))
 def read_sequences(
-    buffer: Buffer, chosen: Draw | Index, length: int, burn_in: int, cross_episodes: bool
+    buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
 ) -> Sequence:
-    streams, observations, index = buffer._streams, buffer._observations, as_index(chosen)
-    start = streams.locate(index)
-    env, slot, _, valid = window = streams.window(start, burn_in, length)
-    rows = buffer._rows.read(env, slot, lazily=True)
+    start = Cursor.at(buffer, drawn.index)
+    window = start.window(burn_in, length, in_runs=True)
+    headers = window.header()
     if not cross_episodes:
-        # Of two steps, the later is in the earlier's episode if its number covers their distance.
-        time = jax.lax.broadcasted_iota(jnp.int32, slot.shape, 0) - burn_in
-        valid &= jnp.where(time < 0, rows.step[burn_in][None] >= -time, rows.step >= time)
-        slot = jnp.where(valid, slot, streams.length)
-
-    obs_slot = observations.frames.prefetched(env, rows.obs_slot)
-    next_slot = wrap.forward(obs_slot, 1, observations.slots)
-    extras = read_extras(buffer, env, slot)
-    per_step = streams.window_index(window, valid)
+        # Two steps k apart share an episode if the later one is at least k steps into its own.
+        time, step = (
+            jax.lax.broadcasted_iota(jnp.int32, window.valid.shape, 0) - burn_in,
+            headers.step,
+        )
+        window = window.only(jnp.where(time < 0, step[burn_in][None] >= -time, step >= time))
+    valid, extras = window.valid, window.extras()
     return Sequence(
-        obs=observations.read(env, obs_slot, rows.step, valid, lazily=True),
-        action=buffer._action.read(env, slot, lazily=True),
-        reward=select(valid, rows.reward, 0),
-        terminated=valid & rows.terminated,
-        truncated=valid & rows.truncated,
-        next_obs=observations.read(env, next_slot, rows.step + 1, valid, lazily=True),
+        obs=window.obs(headers),
+        action=window.action(),
+        reward=select(valid, headers.reward, 0),
+        terminated=valid & headers.terminated,
+        truncated=valid & headers.truncated,
+        next_obs=window.obs(headers, later=1),
         extras=extras,
-        is_first=valid & (rows.step == 0),
+        is_first=valid & (headers.step == 0),
         valid=valid,
-        index=after_extras(per_step, extras),
-        start=after_extras(index, extras),
-        **weights(chosen, start.live),
+        index=after_read(window.index(), extras),
+        start=after_read(drawn.index, extras),
+        **weights(drawn, start.valid),
     )
+
+
+_sequences = compiled(
+    drawn=Cut.BATCH, returns=Sequence(**_CUTS), static=("length", "burn_in", "cross_episodes")
+)(read_sequences)

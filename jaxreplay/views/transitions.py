@@ -1,22 +1,24 @@
-"""Reading n-step transitions."""
+"""Reading up to n steps as one transition."""
+
+from __future__ import annotations
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.checks import options
-from jaxreplay.checks.index import as_index
-from jaxreplay.dispatch import by_row, compiled
+from jaxreplay.aliases import Scalar
+from jaxreplay.checks import scalars
+from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Batch, Draw, Index
-from jaxreplay.storage import wrap
-from jaxreplay.storage.state import Buffer, Store, check_store
-from jaxreplay.views.chosen import after_extras, read_extras, weights
-from jaxreplay.xla import select
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.runtime.xla import select
+from jaxreplay.storage import Buffer, Cursor, Facts, Store, after_read, check_store, compiled
+from jaxreplay.views.weights import weights
 
 
 def transitions(
-    buffer: Buffer, index: Draw | Index, *, n_step: int = 1, gamma: Any = None
+    buffer: Buffer, index: Draw | Index, *, n_step: int = 1, gamma: Scalar | None = None
 ) -> Batch:
     """Reads up to `n_step` steps from each index, as one transition.
 
@@ -42,74 +44,65 @@ def transitions(
         (2, 1.5, 0.25, 2)
     """
     check_store(buffer, Buffer)
-    as_index(index)
-    n_step, gamma = check_horizon(buffer, n_step, gamma)
-    return read_transitions(buffer, index, gamma, n_step)
+    return compiled_transitions(buffer, as_draw(index), *check_horizon(buffer, n_step, gamma))
 
 
-def check_horizon(buffer: Store, n_step: Any, gamma: Any) -> tuple[int, Any]:
-    n_step = options.whole_number("n_step", n_step)
-    if not isinstance(buffer, Buffer) and (n_step > 1 or gamma is not None):
+def check_horizon(store: Store, n_step: Any, gamma: Any) -> tuple[int, Any]:
+    n_step = scalars.whole_number("n_step", n_step)
+    if not isinstance(store, Buffer) and (n_step > 1 or gamma is not None):
         raise ValueError("A ring has no rewards or episodes, so it takes no n_step or gamma.")
     if gamma is not None:
-        gamma = options.scalar("gamma", gamma, maximum=1)
+        gamma = scalars.scalar("gamma", gamma, maximum=1)
     elif n_step > 1:
         raise ValueError(f"n_step={n_step} needs gamma to discount the rewards: pass gamma=0.99.")
-    return min(n_step, buffer._streams.length), gamma
+    return min(n_step, Facts(store).room), gamma
 
 
-@compiled(by_row, static=("n_step",))
-def read_transitions(
-    buffer: Buffer, chosen: Draw | Index, gamma: jax.Array | None, n_step: int
-) -> Batch:
-    index = as_index(chosen)
-    start = buffer._streams.locate(index)
-    ahead = buffer._streams.window(start, 0, n_step)
-    rows = buffer._rows.read(ahead.env, ahead.slot)
-    taken = steps_taken(ahead.live, rows.terminated | rows.truncated)
-    steps = taken.sum(0, dtype=jnp.int32)
-    terminated = (taken & rows.terminated).any(0)
-    reward, discount = discounted(rows.reward, taken, steps, terminated, gamma)
-
-    observations = buffer._observations
-    obs_slot, step = rows.obs_slot[0], rows.step[0]
-    next_slot = wrap.forward(obs_slot, steps, observations.slots)
-    extras = read_extras(buffer, start.env, start.slot)
+def read_transitions(buffer: Buffer, drawn: Draw, n_step: int, gamma: jax.Array | None) -> Batch:
+    start = Cursor.at(buffer, drawn.index)
+    ahead = start.window(0, n_step)
+    headers, extras = ahead.header(), start.extras()
+    outcome = sum_steps(ahead.valid, headers.reward, headers.terminated, headers.truncated, gamma)
+    first = jax.tree.map(lambda leaf: leaf[0], headers)
     return Batch(
-        obs=observations.read(start.env, obs_slot, step, start.live),
-        action=buffer._action.read(start.env, start.slot),
-        reward=reward,
-        discount=discount,
-        terminated=terminated,
-        truncated=(taken & rows.truncated).any(0),
-        steps=steps,
-        next_obs=observations.read(start.env, next_slot, step + steps, start.live),
+        obs=start.obs(first),
+        action=start.action(),
+        next_obs=start.obs(first, later=outcome["steps"]),
         extras=extras,
-        index=after_extras(index, extras),
-        valid=start.live,
-        **weights(chosen, start.live),
+        index=after_read(drawn.index, extras),
+        valid=start.valid,
+        **outcome,
+        **weights(drawn, start.valid),
     )
 
 
-def steps_taken(held: jax.Array, ends: jax.Array) -> jax.Array:
-    """Which of `[n_step, *batch]` consecutive steps belong to the transition."""
-    ahead = jax.lax.broadcasted_iota(jnp.int32, held.shape, 0)
-    return held & (ahead <= jnp.where(ends, ahead, len(held)).min(0, keepdims=True))
+compiled_transitions = compiled(drawn=Cut.BATCH, returns=Cut.BATCH, static=("n_step",))(
+    read_transitions
+)
 
 
-def discounted(
+def sum_steps(
+    held: jax.Array,
     rewards: jax.Array,
-    taken: jax.Array,
-    steps: jax.Array,
     terminated: jax.Array,
+    truncated: jax.Array,
     gamma: jax.Array | None,
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the discounted sum of the rewards taken, and the discount for what follows."""
-    if gamma is None:
-        return rewards[0], None
-    n_step = len(rewards)
+) -> dict[str, Any]:
+    """Sums `[n_step, *batch]` consecutive steps up to the first flag, or the last that is held.
+
+    Returns a `Batch`'s `steps`, `reward`, `discount`, `terminated` and `truncated`.
+    """
+    n_step, time = len(held), jax.lax.broadcasted_iota(jnp.int32, held.shape, 0)
+    first_flag = jnp.where(terminated | truncated, time, n_step).min(0, keepdims=True)
+    taken = held & (time <= first_flag)
+    steps = taken.sum(0, dtype=jnp.int32)
+    flags = {"terminated": (taken & terminated).any(0), "truncated": (taken & truncated).any(0)}
+    if gamma is None:  # and so there is one step
+        return {"steps": steps, "reward": rewards[0], "discount": None, **flags}
     powers = gamma.astype(rewards.dtype) ** jnp.arange(n_step + 1, dtype=rewards.dtype)
-    rewards = select(taken, rewards, 0)
-    reward = (jnp.expand_dims(powers[:-1], range(1, rewards.ndim)) * rewards).sum(0)
-    discount = jnp.where(terminated | (steps == 0), 0, powers[steps])
-    return reward, jax.lax.broadcast_in_dim(discount, reward.shape, range(discount.ndim))
+    reward = (jnp.expand_dims(powers[:-1], range(1, rewards.ndim)) * select(taken, rewards, 0)).sum(
+        0
+    )
+    discount = jnp.where(flags["terminated"] | (steps == 0), 0, powers[steps])
+    discount = jax.lax.broadcast_in_dim(discount, reward.shape, range(discount.ndim))
+    return {"steps": steps, "reward": reward, "discount": discount, **flags}

@@ -11,7 +11,8 @@ import orbax.checkpoint as orbax
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import exporting, tables
+from jaxreplay.io import groups
+from jaxreplay.storage.saving import tables
 from tests.helpers import KEY, PLAIN, filled, path, pick, step
 from tests.layouts import laid_out_for
 from tests.scripts import Setup, recorded, stack
@@ -57,7 +58,7 @@ def go_on(buffer, steps, mask, old_index):
 )
 @pytest.mark.slow
 def test_a_loaded_buffer_goes_on_bit_for_bit(setup, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "PART_BYTES", 2048)
+    monkeypatch.setattr(groups, "PART_BYTES", 2048)
     steps, mask, _ = recorded(setup, seed=1, steps=70)
     priority = (
         np.random.default_rng(0).random((45, setup.num_envs)) * 5 if "priority" in options else None

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage import wrap
-from jaxreplay.storage.rows import MAX_STEP
+from jaxreplay.runtime import wrap
+from jaxreplay.storage import MAX_STEP
 from tests.helpers import contents, filled, held, path, step
 
 

@@ -1,0 +1,36 @@
+"""Finding arrays in the nested dict that Flax or Orbax restores, or saying what is wrong."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def names_of(keys: Any) -> tuple[str, ...]:
+    """A pytree path, as the keys that it has in such a dict."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def look_up(state: Any, path: tuple[str, ...]) -> Any:
+    for depth, name in enumerate(path):
+        # Flax turns a list into a dict, and Orbax keeps it.
+        state = dict(enumerate(state)) if isinstance(state, list | tuple) else state
+        entries = {str(key): x for key, x in state.items()} if isinstance(state, Mapping) else {}
+        if name not in entries:
+            hint = "" if depth else " Pass the entry of your checkpoint that holds it."
+            raise ValueError(f"it has no {'/'.join(path[: depth + 1])}, only {[*entries]}.{hint}")
+        state = entries[name]
+    return state
+
+
+def look_up_array(state: Any, path: tuple[str, ...], like: Any) -> Any:
+    """The array at `path`, which must have the shape and dtype of `like`."""
+    array = look_up(state, path)
+    shape, dtype = np.shape(array), getattr(array, "dtype", type(array).__name__)
+    if (shape, dtype) != (like.shape, like.dtype):
+        raise ValueError(
+            f"{'/'.join(path)} is {dtype} of shape {shape}, expected {like.dtype} of shape "
+            f"{like.shape}."
+        )
+    return array

@@ -1,0 +1,79 @@
+"""Checks on the records that users hand in: transitions, and indices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.checks import arrays, scalars, trees
+from jaxreplay.records import Draw, Index, Transition
+
+_FLAGS = ("terminated", "truncated")
+
+
+def as_draw(index: Any, name: str = "index") -> Draw:
+    """Takes a `Draw` or an `Index`. For a bare index, all the other fields are None."""
+    if isinstance(index, Index):
+        missing: Any = None
+        return Draw(index, missing, missing, missing)
+    if not isinstance(index, Draw):
+        hint = " Of a mixed batch, use batch.index[k] with buffer k." * isinstance(index, tuple)
+        raise TypeError(
+            f"{name} must be a Draw or an Index, such as batch.index, got "
+            f"{type(index).__name__}.{hint}"
+        )
+    return index
+
+
+def as_transition(name: str, steps: Any) -> Transition:
+    """Returns a plain `Transition`, also for a subclass, with 0/1 flags read as booleans."""
+    _check_type(name, steps)
+    values = {field: getattr(steps, field) for field in Transition.__dataclass_fields__}
+    flags = {field: arrays.flags(f"{name}.{field}", values[field]) for field in _FLAGS}
+    return Transition(**values | flags)
+
+
+def describe_example(example: Transition) -> Transition:
+    """Returns the shapes and dtypes in which transitions like `example` are stored."""
+    _check_type("example", example)
+    # Described on their own, so that a list counts as one array and not as a pytree.
+    single = {name: _describe_real(name, getattr(example, name)) for name in ("reward", *_FLAGS)}
+    for name in _FLAGS:
+        if single[name].shape != ():
+            raise ValueError(
+                f"example.{name} has shape {single[name].shape}, expected (). The example is one "
+                f"transition: drop the batch axis from every leaf, and pass num_envs."
+            )
+    spec = arrays.describe("example", example.replace(**single))
+    _check_alike(spec.obs, spec.next_obs)
+    wide = spec.reward.dtype == jnp.float64
+    reward = jax.ShapeDtypeStruct(spec.reward.shape, jnp.float64 if wide else jnp.float32)
+    return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
+
+
+def _check_type(name: str, value: Any) -> None:
+    if not isinstance(value, Transition):
+        raise TypeError(
+            f"{name} must be a jaxreplay.Transition(obs, action, reward, terminated, truncated, "
+            f"next_obs), got {type(value).__name__}."
+        )
+
+
+def _describe_real(field: str, value: Any) -> jax.ShapeDtypeStruct:
+    name = f"example.{field}"
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        value = arrays.as_array(name, value)
+    if not scalars.is_real(value.dtype):
+        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}.")
+    return jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+
+def _check_alike(obs: Any, next_obs: Any) -> None:
+    trees.check_structure("example.next_obs", next_obs, "example.obs", obs)
+    for (path, a), b in zip(jax.tree.leaves_with_path(obs), jax.tree.leaves(next_obs), strict=True):
+        if a != b:
+            leaf = jax.tree_util.keystr(path)
+            raise ValueError(
+                f"example.next_obs{leaf} is {b.dtype} of shape {b.shape}, but example.obs{leaf} is "
+                f"{a.dtype} of shape {a.shape}. They share one store: pass the same for both."
+            )

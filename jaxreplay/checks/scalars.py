@@ -1,0 +1,105 @@
+"""Checks on single values: sizes, switches, coefficients and keys."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.aliases import Shape
+
+INT32_MAX = 2**31 - 1
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
+    """Returns a static size as an int. Floats such as `1e6` pass if they are whole."""
+    if type(value) is not int:
+        if is_traced(value):
+            raise TypeError(
+                f"{name} fixes a shape, so it cannot be traced. Pass a Python int: close over it, "
+                f"or list it in jax.jit's static_argnames."
+            )
+        if isinstance(value, np.ndarray | jax.Array) and value.shape == ():
+            value = np.asarray(value)[()]
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or float(value) % 1 != 0:
+            raise TypeError(f"{name} must be a whole number, got {value!r}.")
+        value = math.floor(value)
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return value
+
+
+def counter(name: str, value: Any) -> Any:
+    """Checks an integer that may be traced. A concrete one must be at least 0."""
+    if not is_traced(value):
+        return min(whole_number(name, value, minimum=0), INT32_MAX)
+    if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be one integer, got {value.dtype} of shape {value.shape}.")
+    return value
+
+
+def batch_shape(batch_size: Any) -> Shape:
+    sizes = batch_size if isinstance(batch_size, tuple | list) else (batch_size,)
+    shape = tuple(whole_number("batch_size", size) for size in sizes)
+    if math.prod(shape) > INT32_MAX:
+        raise ValueError(f"batch_size {shape} is past the limit of 2**31 - 1 rows.")
+    return shape
+
+
+def last_axis(shape: Shape) -> int:
+    """The length of a batch's last axis. A scalar batch counts as 1."""
+    return shape[-1] if shape else 1
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a Python True or False, got {value!r}.")
+    return bool(value)
+
+
+def scalar(name: str, value: Any, maximum: float = math.inf) -> Any:
+    """Checks a coefficient that may be traced. A concrete one must be finite, in [0, maximum]."""
+    if not isinstance(value, float | int):
+        if not isinstance(value, np.ndarray | np.generic | jax.Array) or not is_real(value.dtype):
+            raise TypeError(f"{name} must be a real number, got {value!r}.")
+        if value.shape != ():
+            raise ValueError(
+                f"{name} must be a scalar, got shape {value.shape}. Use jax.vmap for a sweep."
+            )
+        if is_traced(value):
+            return value
+    number = float(value)
+    if not (0 <= number <= maximum and math.isfinite(number)):
+        bounds = "finite and at least 0" if maximum == math.inf else f"between 0 and {maximum:g}"
+        raise ValueError(f"{name} must be {bounds}, got {number}.")
+    return number
+
+
+@functools.cache
+def is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+@functools.cache
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def prng_key(key: Any, name: str = "key") -> Any:
+    """Checks for one key, typed or legacy."""
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and is_key(dtype)
+    if not typed and (dtype != np.uint32 or key.ndim == 0):
+        raise TypeError(f"{name} must be a PRNG key such as jax.random.key(0), got {key!r}.")
+    if key.ndim != (0 if typed else 1):
+        raise ValueError(
+            f"{name} must be a single PRNG key, got shape {key.shape}. Use jax.vmap for several."
+        )
+    return key

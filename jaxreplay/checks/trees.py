@@ -1,0 +1,90 @@
+"""Holding a user's pytree to a spec: a pytree of the shapes and dtypes that are expected."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.aliases import AnyArray, PyTree
+from jaxreplay.checks.arrays import Axes, as_array, check_shape
+from jaxreplay.checks.casts import check_cast
+
+
+class Schema:
+    """A spec, flattened and with its leaves named, so that many trees can be checked quickly."""
+
+    def __init__(self, name: str, spec: PyTree) -> None:
+        leaves, structure = jax.tree.flatten_with_path(spec)
+        self._name, self._spec = name, spec
+        self._structure: Any = structure
+        self._leaves = [(name + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
+
+    def pair(self, tree: PyTree) -> list[tuple[str, Any, Any]]:
+        """For each leaf: its name, what is expected, and what `tree` has in its place."""
+        try:
+            values = self._structure.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            message = _structure_mismatch(self._name, tree, "the example", self._spec)
+            raise ValueError(message) from None
+        return [(*leaf, value) for leaf, value in zip(self._leaves, values, strict=True)]
+
+    def conform(self, tree: PyTree, axes: Axes, mask: AnyArray | None = None) -> PyTree:
+        """Returns `tree` with arrays for leaves, each of which has `axes` before its spec's shape.
+
+        NumPy leaves come back in the spec's dtype. JAX arrays are left for `cast`, which costs
+        nothing in compiled code. Rows where `mask` is false may hold any integers.
+        """
+        leaves = []
+        for name, expected, value in self.pair(tree):
+            array = as_array(name, value)
+            check_shape(name, array, axes, expected.shape)
+            if array.dtype != expected.dtype:
+                check_cast(name, array, expected.dtype, mask)
+                if isinstance(array, np.ndarray):
+                    array = array.astype(expected.dtype)
+            leaves.append(array)
+        return self._structure.unflatten(leaves)
+
+
+def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> PyTree:
+    return Schema(name, spec).conform(tree, axes)
+
+
+def conform_some(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> list[AnyArray | None]:
+    """Like `conform`, for some of the leaves. Returns all in `spec`'s order, None if left out."""
+
+    def plain(path: Any) -> tuple[str, ...]:  # so that a dict can name a dataclass's fields
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+    specs = {plain(path): leaf for path, leaf in jax.tree.leaves_with_path(spec)}
+    given: dict[tuple[str, ...], AnyArray | None] = dict.fromkeys(specs)
+    for path, value in jax.tree.leaves_with_path(
+        tree, lambda path, node: node is not None and plain(path) in specs, is_leaf_takes_path=True
+    ):
+        leaf_name = name + jax.tree_util.keystr(path)
+        if plain(path) not in specs:
+            stored = [name + jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(spec)]
+            raise ValueError(
+                f"{leaf_name} is not in the example, which has {', '.join(stored) or f'no {name}'}."
+            )
+        given[plain(path)] = conform(leaf_name, value, specs[plain(path)], axes)
+    return list(given.values())
+
+
+def check_structure(name: str, tree: PyTree, like_name: str, like: PyTree) -> None:
+    structure: Any = jax.tree.structure(tree)
+    if structure != jax.tree.structure(like):
+        raise ValueError(_structure_mismatch(name, tree, like_name, like))
+
+
+def _structure_mismatch(name: str, tree: PyTree, like_name: str, spec: PyTree) -> str:
+    came, expected = (
+        [name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(each)]
+        for each in (tree, spec)
+    )
+    message = f"{name} does not have the structure of {like_name}."
+    if missing := [path for path in expected if path not in came]:
+        message += f" Missing: {', '.join(missing)}."
+    if unexpected := [path for path in came if path not in expected]:
+        message += f" Not in {like_name}: {', '.join(unexpected)}."
+    return f"{message} Expected {jax.tree.structure(spec)}, got {jax.tree.structure(tree)}."

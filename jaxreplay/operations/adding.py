@@ -1,0 +1,160 @@
+"""Putting steps into a store, and taking them out: `add`, `extend`, `clear`, `push` and `pop`."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay import storage
+from jaxreplay.aliases import ArrayLike, PyTree
+from jaxreplay.operations.steps import Checked, check_steps
+from jaxreplay.records import Items, Transition
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.runtime.xla import after, materialize_on_accelerator
+from jaxreplay.storage import AnyStore, Ranked, Ring, check_store, compiled
+from jaxreplay.views.items import check_count, read_oldest
+
+
+def add(
+    buffer: AnyStore,
+    transition: Transition | PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    priority: ArrayLike | None = None,
+    donate: bool = False,
+) -> AnyStore:
+    """Returns the buffer with one more step of each environment.
+
+    If `obs` is not the environment's previous `next_obs` though no flag was set, that is a break:
+    it is counted in `stats`, and the step before reads as truncated from then on.
+
+    Args:
+        buffer: From `init`; or from `init_ring`, and then a step is like that ring's example.
+        transition: Leaves `[num_envs, ...]`, or `[...]` for a buffer without `num_envs`.
+        mask: `[num_envs]`, false for environments to leave out of this step.
+        priority: `[num_envs]`, for a buffer with priorities. By default, and in place of a NaN or
+            infinite one, a transition gets the largest priority seen so far (1 at first).
+        donate: Update in place and consume `buffer`. Use it in a plain Python loop, where each
+            call would otherwise copy the buffer. Under `jax.jit`, donate to the outer function.
+
+    Example:
+        >>> buffer = jrp.init(jrp.Transition(0.0, 0, 0.0, False, False, 0.0), 100, num_envs=3)
+        >>> zeros, ones = jnp.zeros(3, int), jnp.ones(3)
+        >>> step = jrp.Transition(ones, zeros, ones, zeros, zeros, 2 * ones)
+        >>> buffer = jrp.add(buffer, step, mask=[True, False, True], donate=True)
+        >>> jrp.stats(buffer).sizes.tolist()
+        [1, 0, 1]
+    """
+    check_store(buffer)
+    return _add(buffer, check_steps(buffer, transition, mask, priority, timed=False), donate=donate)
+
+
+def extend(
+    buffer: AnyStore,
+    transitions: Transition | PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    priority: ArrayLike | None = None,
+    donate: bool = False,
+) -> AnyStore:
+    """Returns the buffer with many steps added: exactly as by repeated `add`, but in one write.
+
+    Args:
+        buffer: From `init`; or from `init_ring`, and then a step is like that ring's example.
+        transitions: Leaves `[time, num_envs, ...]`, or `[time, ...]` for a buffer without
+            `num_envs`. Any length, also above the capacity.
+        mask: `[time, num_envs]`, false for steps to leave out.
+        priority: `[time, num_envs]`; as in `add`.
+        donate: As in `add`.
+
+    Example:
+        >>> buffer = jrp.init(jrp.Transition(0, 0, 0.0, False, False, 0), capacity=4)
+        >>> t, zeros = jnp.arange(10), jnp.zeros(10, int)
+        >>> buffer = jrp.extend(buffer, jrp.Transition(t, zeros, zeros, zeros, zeros, t + 1))
+        >>> sorted(set(jrp.sample(buffer, jax.random.key(0), 100).obs.tolist()))
+        [6, 7, 8, 9]
+    """
+    check_store(buffer)
+    steps = check_steps(buffer, transitions, mask, priority, timed=True)
+    return _extend(buffer, steps, donate=donate)
+
+
+def clear(buffer: AnyStore, *, donate: bool = False) -> AnyStore:
+    """Returns the buffer or ring emptied. Every index dies, and the next step begins an episode.
+
+    New priorities start from 1 again, while the counts in `stats` go on. `donate` is as in `add`.
+
+    Example:
+        >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
+        >>> int(jrp.size(jrp.clear(jrp.add(jrp.init(step, 8), step))))
+        0
+    """
+    check_store(buffer)
+    return _clear(buffer, donate=donate)
+
+
+def push(
+    ring: Ring,
+    item: PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    priority: ArrayLike | None = None,
+    donate: bool = False,
+) -> tuple[Ring, jax.Array]:
+    """Like `add`, but a full environment refuses the item instead of overwriting its oldest.
+
+    Returns:
+        The ring, and whether each item went in: `[num_envs]`, or a scalar without `num_envs`.
+
+    Example:
+        >>> queue, first = jrp.push(jrp.init_ring(0, capacity=1), 5)
+        >>> queue, second = jrp.push(queue, 6)
+        >>> bool(first), bool(second), jrp.peek(queue).data.tolist()
+        (True, False, [5])
+    """
+    check_store(ring, Ring)
+    return _push(ring, check_steps(ring, item, mask, priority, timed=False), donate=donate)
+
+
+def pop(ring: Ring, count: int = 1, *, donate: bool = False) -> tuple[Ring, Items]:
+    """Takes out each environment's oldest `count` items, or as many as it holds.
+
+    Returns:
+        The ring, and what `peek(ring, count)` gave before, in which missing rows are invalid.
+
+    Example:
+        >>> queue, taken = jrp.pop(jrp.add(jrp.init_ring(0, capacity=4), 5), 2)
+        >>> taken.data.tolist(), taken.valid.tolist(), int(jrp.size(queue))
+        ([5, 0], [True, False], 0)
+    """
+    check_store(ring, Ring)
+    return _pop(ring, check_count(ring, count), donate=donate)
+
+
+@compiled(step=Cut.ENVS, returns=Cut.ENVS)
+def _add(store: AnyStore, step: Checked) -> AnyStore:
+    return storage.append(store, *jax.tree.map(lambda leaf: leaf[None], step))
+
+
+@compiled(steps=Cut.ENVS_AFTER_TIME, returns=Cut.ENVS)
+def _extend(store: AnyStore, steps: Checked) -> AnyStore:
+    return storage.append(store, *steps)
+
+
+_clear = compiled(returns=Cut.ENVS)(storage.clear)
+
+
+@compiled(step=Cut.ENVS, returns=Cut.ENVS)
+def _push(ring: Ring, step: Checked) -> tuple[Ring, jax.Array]:
+    items, mask, priority = jax.tree.map(lambda leaf: leaf[None], step)
+    pushed = storage.append(ring, items, mask, priority, overwrite=False)
+    accepted = Ranked(pushed, drawable=False).sizes > Ranked(ring, drawable=False).sizes
+    return pushed, accepted[0] if ring.num_envs is None else accepted
+
+
+@compiled(returns=(Cut.ENVS, Cut.ENVS_AFTER_TIME), static=("count",))
+def _pop(ring: Ring, count: int) -> tuple[Ring, Items]:
+    oldest = materialize_on_accelerator(read_oldest(ring, count, 0))
+    # A push may reuse these slots. Unless it waits for this read, XLA copies the ring.
+    taken = after(jnp.minimum(Ranked(ring, drawable=False).sizes, count), oldest.data)
+    return storage.retire(ring, taken, count), oldest

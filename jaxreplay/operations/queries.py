@@ -1,0 +1,95 @@
+"""Asking what a store holds. Only its small arrays go into these jitted functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import AxisName, Scalar
+from jaxreplay.checks import scalars
+from jaxreplay.records import Stats
+from jaxreplay.runtime.mapped import MappedAxis
+from jaxreplay.storage import Buffer, Facts, Ranked, Ring, Store, check_store
+
+
+def size(buffer: Buffer | Ring, *, axis_name: AxisName | None = None) -> jax.Array:
+    """Returns the number of transitions held, over all environments, as an int32 scalar.
+
+    Inside `shard_map` or `vmap`, `axis_name` names an axis of shards that all count.
+
+    Example:
+        >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
+        >>> int(jrp.size(jrp.add(jrp.init(step, 8), step)))
+        1
+    """
+    check_store(buffer)
+    return _size(Ranked(buffer, drawable=False).sizes, Facts(buffer).shard_axis(axis_name))
+
+
+def can_sample(
+    buffer: Buffer | Ring,
+    minimum: Scalar = 1,
+    *,
+    per_env: bool = False,
+    axis_name: AxisName | None = None,
+) -> jax.Array:
+    """Returns whether the buffer holds at least `minimum` transitions, and one may be drawn.
+
+    `minimum` is a scalar and may be traced. With `per_env`, both must be true of every
+    environment, so that a `per_env` draw has no invalid row. The result is a boolean scalar.
+    `axis_name` is as in `size`.
+
+    Example:
+        >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
+        >>> buffer = jrp.add(jrp.init(step, 8), step)
+        >>> bool(jrp.can_sample(buffer)), bool(jrp.can_sample(buffer, 2))
+        (True, False)
+    """
+    check_store(buffer)
+    least = scalars.scalar("minimum", minimum)
+    if not scalars.is_traced(least):
+        least = jnp.uint32(min(math.ceil(least), 2**31))  # a float32 could not hold every size
+    per_env, shards = scalars.switch("per_env", per_env), Facts(buffer).shard_axis(axis_name)
+    return _can_sample(*_held_and_drawable(buffer), least, per_env, shards)
+
+
+def stats(buffer: Buffer | Ring) -> Stats:
+    """Returns each environment's size, and counts of what has happened since `init`.
+
+    Example:
+        >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
+        >>> buffer = jrp.add(jrp.add(jrp.init(step, 8), step), step)  # obs 0 follows next_obs 1
+        >>> int(jrp.stats(buffer).breaks)
+        1
+    """
+    check_store(buffer)
+    facts = Facts(buffer)
+    return _stats(*_held_and_drawable(buffer), facts.counts(), facts.shard_axis())
+
+
+def _held_and_drawable(store: Store) -> tuple[jax.Array, jax.Array]:
+    return Ranked(store, drawable=False).sizes, Ranked(store, drawable=True).sizes
+
+
+@functools.partial(jax.jit, static_argnames="shards")
+def _size(held: jax.Array, shards: MappedAxis) -> jax.Array:
+    return shards.sum(held.sum(dtype=jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnames=("per_env", "shards"))
+def _can_sample(
+    held: jax.Array, drawable: jax.Array, minimum: jax.Array, per_env: bool, shards: MappedAxis
+) -> jax.Array:
+    both = jnp.stack([held, drawable])
+    held, drawable = shards.min(both.min(1)) if per_env else shards.sum(both.sum(1))
+    wide = jnp.float32 if jnp.issubdtype(minimum.dtype, jnp.floating) else jnp.uint32
+    return (drawable > 0) & (held.astype(wide) >= jnp.maximum(minimum, 0).astype(wide))
+
+
+@functools.partial(jax.jit, static_argnames="shards")
+def _stats(held: jax.Array, drawable: jax.Array, counts: Any, shards: MappedAxis) -> Stats:
+    return Stats(sizes=held, starts=drawable, **jax.tree.map(shards.sum, counts.totals()))

@@ -1,0 +1,147 @@
+"""Reading transitions as if their goal had been one that was reached."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import Key, PyTree, Scalar
+from jaxreplay.checks import arrays, casts, scalars, trees
+from jaxreplay.checks.records import as_draw
+from jaxreplay.options import Hindsight
+from jaxreplay.records import Batch, Draw, Index, Transition
+from jaxreplay.runtime.placement import Cut
+from jaxreplay.runtime.xla import select
+from jaxreplay.sampling.future import choose_future
+from jaxreplay.sampling.shares import deal_rows
+from jaxreplay.storage import Buffer, Facts, check_store, compiled
+from jaxreplay.views.sequences import read_sequences
+from jaxreplay.views.transitions import check_horizon, read_transitions, sum_steps
+
+
+def relabel(
+    buffer: Buffer,
+    key: Key,
+    index: Draw | Index,
+    hindsight: Hindsight,
+    *,
+    share: Scalar = 0.8,
+    goal: Draw | Index | None = None,
+    n_step: int = 1,
+    gamma: Scalar | None = None,
+) -> Batch:
+    """Like `transitions`, but a share of the rows get a new goal.
+
+    In those rows, reward and termination are recomputed at every step, and the read stops at the
+    first that now terminates. A stored termination that no longer holds reads as truncated.
+
+    Args:
+        buffer: From `init`.
+        key: Picks the rows, and their goals.
+        index: A `Draw`, whose weights and probabilities carry over, or an `Index`, of any shape.
+        hindsight: The task.
+        share: Of the last axis, rounded up or down at random. In [0, 1]; may be traced.
+        goal: For each row, the transition whose `next_obs` achieves its new goal. By default
+            `future`'s uniform choice. A row whose goal is dead stays as stored.
+        n_step: The most steps to read. Static.
+        gamma: The discount, as in `transitions`.
+
+    Example:
+        >>> task = jrp.Hindsight(
+        ...     achieved_goal=lambda obs: obs["at"],
+        ...     set_goal=lambda obs, goal: {**obs, "goal": goal},
+        ...     reward=lambda step: jnp.where(step.next_obs["at"] == step.obs["goal"], 0.0, -1.0),
+        ...     terminated=lambda step: step.next_obs["at"] == step.obs["goal"])
+        >>> miss = jrp.Transition({"at": 0, "goal": 9}, 0, -1.0, False, False, {"at": 1, "goal": 9})
+        >>> buffer, key = jrp.add(jrp.init(miss, 8), miss), jax.random.key(0)
+        >>> batch = jrp.relabel(buffer, key, jrp.draw(buffer, key, 2), task, share=0.5, gamma=0.5)
+        >>> sorted(zip(batch.obs["goal"].tolist(), batch.reward.tolist(), batch.discount.tolist()))
+        [(1, 0.0, 0.0), (9, -1.0, 0.5)]
+    """
+    check_store(buffer, Buffer)
+    key, drawn = scalars.prng_key(key), as_draw(index)
+    if not isinstance(hindsight, Hindsight):
+        raise TypeError(f"hindsight must be a Hindsight, got {type(hindsight).__name__}.")
+    goal = None if goal is None else as_draw(goal, "goal").index
+    if goal is not None and goal.shape != drawn.index.shape:
+        raise ValueError(f"goal has shape {goal.shape}, expected index's {drawn.index.shape}.")
+    n_step, gamma = check_horizon(buffer, n_step, gamma)
+    share = scalars.scalar("share", share, maximum=1)
+    return _relabel(buffer, key, drawn, hindsight, share, goal, n_step, gamma)
+
+
+@compiled(drawn=Cut.BATCH, goal=Cut.BATCH, returns=Cut.BATCH, static=("n_step",))
+def _relabel(
+    buffer: Buffer,
+    key: Key,
+    drawn: Draw,
+    hindsight: Hindsight,
+    share: jax.Array,
+    goal: Index | None,
+    n_step: int,
+    gamma: jax.Array | None,
+) -> Batch:
+    shape, share = drawn.index.shape, share.astype(jnp.float32)
+    rows_key, goal_key = jax.random.split(Facts(buffer).shard_axis().own_key(key))
+    if goal is None:
+        goal = choose_future(buffer, goal_key, drawn.index, None, "uniform")
+    reached = read_transitions(buffer, as_draw(goal), 1, None)
+    window = read_sequences(buffer, drawn, n_step, 0, False)
+    stored = Transition(**{name: getattr(window, name) for name in Transition.__dataclass_fields__})
+
+    # Every step of every row is aimed at the row's goal. Only the picked rows keep the result.
+    aim, rows = jax.vmap(functools.partial(_aim_at, hindsight)), math.prod(shape)
+    aimed = jax.vmap(aim, (0, None))(
+        jax.tree.map(lambda x: x.reshape(n_step, rows, *x.shape[1 + len(shape) :]), stored),
+        jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(shape) :]), reached.next_obs),
+    )
+    picked = deal_rows(rows_key, shape, jnp.stack([share, 1 - share])) == 0
+    changed = window.valid & (picked & reached.valid)[None]
+    steps = jax.tree.map(
+        lambda new, old: select(changed, new.reshape(old.shape), old), aimed, stored
+    )
+
+    outcome = sum_steps(window.valid, steps.reward, steps.terminated, steps.truncated, gamma)
+    first, last = jax.tree.map(lambda x: x[0], steps), jnp.maximum(outcome["steps"] - 1, 0)
+    return Batch(
+        obs=first.obs,
+        action=first.action,
+        next_obs=jax.tree.map(lambda x: _at_step(x, last), steps.next_obs),
+        extras=first.extras,
+        index=window.start,
+        valid=window.valid[0],
+        weight=window.weight,
+        probability=window.probability,
+        **outcome,
+    )
+
+
+def _aim_at(hindsight: Hindsight, step: Transition, reached: PyTree) -> Transition:
+    """One step, as it would have been with the goal that `reached` achieves."""
+
+    def like(name: str, value: PyTree, stored: PyTree) -> PyTree:
+        spec = arrays.describe(name, stored)
+        return casts.cast(trees.conform(name, value, spec, arrays.Axes(hints=False)), spec)
+
+    goal = hindsight.achieved_goal(reached)
+    # set_goal gets new containers, as it may well assign to a dict's key.
+    obs, next_obs = (
+        like("set_goal(obs, goal)", hindsight.set_goal(jax.tree.map(lambda x: x, each), goal), each)
+        for each in (step.obs, step.next_obs)
+    )
+    step = step.replace(obs=obs, next_obs=next_obs)
+    flag = arrays.flags("terminated(step)", hindsight.terminated(step))
+    terminated = like("terminated(step)", flag, step.terminated)
+    return step.replace(
+        reward=like("reward(step)", hindsight.reward(step), step.reward),
+        terminated=terminated,
+        truncated=step.truncated | (step.terminated & ~terminated),
+    )
+
+
+def _at_step(values: jax.Array, step: jax.Array) -> jax.Array:
+    step = jnp.expand_dims(step[None], range(step.ndim + 1, values.ndim))
+    return jnp.take_along_axis(values, step, axis=0)[0]

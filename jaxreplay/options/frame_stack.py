@@ -1,0 +1,200 @@
+"""Frame stacking, defined once for the buffer's reads and for the actor."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import ArrayLike, PyTree
+from jaxreplay.checks import arrays, casts, scalars, trees
+from jaxreplay.runtime.xla import select
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class FrameStack:
+    """Turns single frames into stacks of the last `size`, oldest first.
+
+    Given to `init`, it makes the buffer return stacks while storing each frame once. `reset` and
+    `push` give the actor a running stack equal to what the buffer later returns.
+
+    Attributes:
+        size: Frames in a stack.
+        axis: Where the frames go, counted within one unbatched frame.
+        concatenate: Join the frames along the existing `axis`, instead of on a new one.
+        padding: What stands for frames before the episode began: "zeros", or "repeat" for its
+            first frame.
+        leaves: The observation's leaves to stack, such as `["pixels"]` or `["camera/left"]`; a
+            name covers everything below it. The others come back unstacked. None stacks all.
+
+    Example:
+        >>> frames = jrp.FrameStack(3)
+        >>> stack = frames.reset(jnp.array([1, 10]), num_envs=2)
+        >>> frames.push(stack, jnp.array([2, 50]), reset=jnp.array([False, True])).tolist()
+        [[0, 1, 2], [0, 0, 50]]
+    """
+
+    size: int
+    axis: int = 0
+    concatenate: bool = False
+    padding: Literal["zeros", "repeat"] = "zeros"
+    leaves: Sequence[str] | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.padding not in ("zeros", "repeat"):
+            raise ValueError(f'padding must be "zeros" or "repeat", got {self.padding!r}.')
+        normalized = {
+            "size": scalars.whole_number("FrameStack's size", self.size),
+            "axis": scalars.whole_number("FrameStack's axis", self.axis, minimum=None),
+            "concatenate": scalars.switch("concatenate", self.concatenate),
+            "leaves": _leaf_names(self.leaves),
+        }
+        for field, value in normalized.items():
+            object.__setattr__(self, field, value)
+
+    def reset(self, obs: PyTree, *, num_envs: int | None = None) -> PyTree:
+        """Returns the stack at the start of an episode.
+
+        Args:
+            obs: The first frame, with leaves `[num_envs, ...]`, or `[...]` without `num_envs`.
+            num_envs: As given to `init`.
+
+        Example:
+            >>> jrp.FrameStack(3, padding="repeat").reset(7).tolist()
+            [7, 7, 7]
+        """
+        if num_envs is not None:
+            num_envs = scalars.whole_number("num_envs", num_envs)
+        axes = arrays.Axes.of({"num_envs": num_envs})
+        return _reset(self, _conform_frame(obs, obs, axes), len(axes.shape))
+
+    def push(
+        self, stack: PyTree, obs: PyTree, reset: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> PyTree:
+        """Returns the running stack with `obs` as its newest frame.
+
+        Args:
+            stack: What `reset` or `push` last returned.
+            obs: The frame the actor sees next; after an episode's end, the reset one.
+            reset: True where `obs` begins an episode; `[num_envs]`, or a scalar for one.
+            mask: False for environments that did not step, and keep their stack; like `reset`.
+
+        Example:
+            >>> frames = jrp.FrameStack(2)
+            >>> frames.push(frames.reset(1), 5, reset=False).tolist()
+            [1, 5]
+        """
+        reset = arrays.flags("reset", reset)
+        axes = arrays.Axes(("num_envs",) * reset.ndim, reset.shape)
+        if mask is not None:
+            mask = arrays.flags("mask", mask)
+            arrays.check_shape("mask", mask, axes)
+        return _push(self, stack, _conform_frame(obs, stack, axes), reset, mask)
+
+
+def stacked_leaves(frame_stack: FrameStack, obs: PyTree, batch_dims: int = 0) -> PyTree:
+    """Returns `obs` with a flag for each leaf: whether it is stacked. Checks `axis` too."""
+    leaves = jax.tree.leaves_with_path(obs)
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+    chosen = [frame_stack.leaves is None] * len(leaves)
+    for name in frame_stack.leaves or ():
+        named = [f"{path}/".startswith(f"{name}/") for path in paths]
+        if not any(named):
+            choices = f"its leaves are {paths}" if any(paths) else "it is a single array"
+            raise ValueError(f"FrameStack's leaves names {name!r}, which obs lacks: {choices}.")
+        chosen = [a or b for a, b in zip(chosen, named, strict=True)]
+    for (path, leaf), stacked in zip(leaves, chosen, strict=True):
+        frame = leaf.shape[batch_dims:]
+        rank = len(frame) + (not frame_stack.concatenate)
+        if stacked and not -rank <= frame_stack.axis < rank:
+            raise ValueError(
+                f"FrameStack's axis {frame_stack.axis} does not fit obs"
+                f"{jax.tree_util.keystr(path)}, whose frames have shape {frame}. Choose another "
+                f"axis, or name the leaves to stack with leaves=[...]."
+            )
+    return jax.tree.unflatten(jax.tree.structure(obs), chosen)
+
+
+def arrange(frame_stack: FrameStack, frames: jax.Array, batch_dims: int) -> jax.Array:
+    """Moves the frames of `[*batch, size, *frame]` to where `axis` and `concatenate` want them."""
+    axis = _stack_axis(frame_stack, frames.ndim - 1, batch_dims)
+    frames = jnp.moveaxis(frames, batch_dims, axis)
+    return jax.lax.collapse(frames, axis, axis + 2) if frame_stack.concatenate else frames
+
+
+def _stack_axis(frame_stack: FrameStack, frame_ndim: int, batch_dims: int) -> int:
+    """`axis`, counted in an array that has the batch's axes first."""
+    if frame_stack.axis >= 0:
+        return batch_dims + frame_stack.axis
+    return frame_ndim + (not frame_stack.concatenate) + frame_stack.axis
+
+
+def _leaf_names(leaves: Any) -> tuple[str, ...] | None:
+    if leaves is None:
+        return None
+    names = leaves if isinstance(leaves, list | tuple | set | frozenset) else [leaves]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'leaves must be None or names such as ["pixels"], got {leaves!r}.')
+    return tuple(sorted(names))
+
+
+def _conform_frame(obs: PyTree, like: PyTree, axes: arrays.Axes) -> PyTree:
+    """Checks that `obs` starts with `axes`, and gives it the dtypes of `like`."""
+    frames, stacks = arrays.describe("obs", obs), arrays.describe("stack", like)
+    trees.check_structure("obs", frames, "the running stack", stacks)
+    spec = jax.tree.map(
+        lambda frame, stack: jax.ShapeDtypeStruct(frame.shape[len(axes.shape) :], stack.dtype),
+        frames,
+        stacks,
+    )
+    return casts.cast(trees.conform("obs", obs, spec, axes), spec)
+
+
+@functools.partial(jax.jit, static_argnames="batch_dims")
+def _reset(frame_stack: FrameStack, obs: PyTree, batch_dims: int) -> PyTree:
+    def first_stack(frame: jax.Array, stacked: bool) -> jax.Array:
+        if not stacked:
+            return frame
+        pad = frame if frame_stack.padding == "repeat" else jnp.zeros_like(frame)
+        frames = jnp.stack([pad] * (frame_stack.size - 1) + [frame], batch_dims)
+        return arrange(frame_stack, frames, batch_dims)
+
+    return jax.tree.map(first_stack, obs, stacked_leaves(frame_stack, obs, batch_dims))
+
+
+@jax.jit
+def _push(
+    frame_stack: FrameStack, stack: PyTree, obs: PyTree, reset: jax.Array, mask: jax.Array | None
+) -> PyTree:
+    batch_dims = reset.ndim
+    first = _reset(frame_stack, obs, batch_dims)
+    _check_stack(stack, first)
+
+    def shift(old: jax.Array, frame: jax.Array, stacked: bool) -> jax.Array:
+        if not stacked:
+            return frame
+        axis = _stack_axis(frame_stack, frame.ndim, batch_dims)
+        frame = frame if frame_stack.concatenate else jnp.expand_dims(frame, axis)
+        kept = jax.lax.slice_in_dim(old, frame.shape[axis], None, axis=axis)
+        return jnp.concatenate([kept, frame], axis)
+
+    pushed = jax.tree.map(shift, stack, obs, stacked_leaves(frame_stack, obs, batch_dims))
+    pushed = jax.tree.map(functools.partial(select, reset), first, pushed)
+    return pushed if mask is None else jax.tree.map(functools.partial(select, mask), pushed, stack)
+
+
+def _check_stack(stack: PyTree, expected: PyTree) -> None:
+    for (path, leaf), fresh in zip(
+        jax.tree.leaves_with_path(stack), jax.tree.leaves(expected), strict=True
+    ):
+        if leaf.shape != fresh.shape:
+            raise ValueError(
+                f"stack{jax.tree_util.keystr(path)} has shape {leaf.shape}, but obs stacks to "
+                f"{fresh.shape}. Start the stack with FrameStack.reset(obs, num_envs=...), and "
+                f"give reset one flag per environment."
+            )

@@ -1,0 +1,1 @@
+"""Getting JAX and XLA to run code in place, and on the right devices. It knows no replay."""

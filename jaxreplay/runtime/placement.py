@@ -1,0 +1,199 @@
+"""Where a buffer or ring lives, and getting arrays and calls to there.
+
+It lives on one device, or its environments are divided among the shards of a mesh axis. Each shard
+is then a complete store of its own environments, so the rest of the package sees one at a time.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxreplay.aliases import AxisName, PyTree, Shape
+from jaxreplay.checks.scalars import INT32_MAX, is_traced, last_axis
+from jaxreplay.runtime.mapped import check_divides
+
+
+class Cut(enum.Enum):
+    """Which axis of an argument or a result the shards divide."""
+
+    NOWHERE = enum.auto()  # every shard has all of it
+    ENVS = enum.auto()  # [num_envs, ...], as is every array of a store
+    ENVS_AFTER_TIME = enum.auto()  # [time, num_envs, ...]
+    BATCH = enum.auto()  # the last axis of the batch in [*batch, ...]
+    BATCH_AFTER_TIME = enum.auto()  # likewise, in [time, *batch, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The mesh axis that a store's environments are spread over."""
+
+    mesh: Mesh | AbstractMesh
+    axis_name: AxisName
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self._names)
+
+    @property
+    def are_entered(self) -> bool:
+        """Whether this is inside a `shard_map` over them, where arrays are one shard's."""
+        return set(self._names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+
+    def sharding(self, cut: Cut, batch: Shape = ()) -> NamedSharding:
+        axis = {
+            Cut.NOWHERE: -1,
+            Cut.ENVS: 0,
+            Cut.ENVS_AFTER_TIME: 1,
+            Cut.BATCH: len(batch) - 1,
+            Cut.BATCH_AFTER_TIME: len(batch),
+        }[cut]
+        spec = PartitionSpec() if axis < 0 else PartitionSpec(*[None] * axis, self.axis_name)
+        return NamedSharding(self.mesh, spec)
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        cuts: tuple[PyTree, ...],
+        returns: PyTree,
+        batch: Shape = (),
+    ) -> Any:
+        """Runs `function` on each shard's part of `args`. `returns` has the result's cuts."""
+        ins, outs = jax.tree.map(lambda cut: self.sharding(cut, batch), (cuts, returns))
+        if self.mesh.axis_types[self.mesh.axis_names.index(self._names[0])] == AxisType.Explicit:
+            # On such a mesh, `shard_map` refuses arguments that are not already cut its way.
+            args = jax.tree.map(lambda sharding, arg: jax.reshard(arg, sharding), ins, args)
+        ins, outs = jax.tree.map(lambda sharding: sharding.spec, (ins, outs))
+        return jax.shard_map(function, mesh=self.mesh, in_specs=ins, out_specs=outs)(*args)
+
+    @property
+    def _names(self) -> tuple[AxisName, ...]:
+        return self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
+
+
+class ShardedFunction:
+    """Runs `function(store, *args)` on each shard. The arguments are `storage.compiled`'s."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: tuple[str, ...],
+        cuts: dict[str, Cut],
+        returns: PyTree,
+    ) -> None:
+        self._names = [*inspect.signature(function).parameters][1:]
+        self._cuts = {x: cuts.get(x, Cut.NOWHERE) for x in self._names if x not in static}
+
+        def on_shards(store: Any, shards: Shards, batch: Shape, fixed: Any, traced: Any) -> Any:
+            def one_shard(store: Any, own: dict[str, Any]) -> Any:
+                return function(store, **own, **dict(fixed))
+
+            return shards.map(one_shard, (store, traced), (Cut.ENVS, self._cuts), returns, batch)
+
+        self._jitted = jit_both_ways(on_shards, ("shards", "batch", "fixed"))
+
+    def __call__(self, shards: Shards, store: Any, args: tuple[Any, ...], donate: bool) -> Any:
+        given = dict(zip(self._names, args, strict=True))
+        batch = given.get("shape", ())
+        if indices := [given[name] for name, cut in self._cuts.items() if cut is Cut.BATCH]:
+            batch = jax.tree.leaves(indices)[0].shape
+            check_divides("The index's last axis", last_axis(batch), shards.count, shards.axis_name)
+        traced = {
+            x: _send(given.pop(x), shards.sharding(cut, batch)) for x, cut in self._cuts.items()
+        }
+        return self._jitted[donate](store, shards, batch, tuple(given.items()), traced)
+
+
+def jit_both_ways(function: Callable[..., Any], static: tuple[str, ...]) -> dict[bool, Any]:
+    """`function` jitted, by whether it donates its first argument."""
+    jit = functools.partial(jax.jit, function, static_argnames=static)
+    return {False: jit(), True: jit(donate_argnums=0)}
+
+
+def check_device(device: Any, num_envs: int | None, capacity: int) -> Shards | None:
+    """Checks `init`'s `device`, and returns its shards if it has any."""
+    if device is None or isinstance(device, jax.Device):
+        return None
+    if not isinstance(device, NamedSharding):
+        raise TypeError(
+            f"device must be a jax.Device, such as jax.devices('cpu')[0], or a NamedSharding, got "
+            f"{device!r}."
+        )
+    if len(device.spec) != 1 or device.spec[0] is None:
+        raise ValueError(
+            f"device must name the mesh axis to spread environments over, as in "
+            f"NamedSharding(mesh, jax.P('envs')), got {device.spec}."
+        )
+    if num_envs is None:
+        raise ValueError("Shards divide the environments among them, so init needs num_envs.")
+    if capacity > INT32_MAX:
+        raise ValueError(f"capacity {capacity:,} is past the limit of 2**31 - 1.")
+    shards = Shards(device.mesh, device.spec[0])
+    check_divides("num_envs", num_envs, shards.count, shards.axis_name)
+    return shards
+
+
+def platform_of(device: Any) -> str:
+    """The kind of device on which a store for this checked `device` will live."""
+    if isinstance(device, NamedSharding):
+        device = device.mesh.devices.flat[0] if isinstance(device.mesh, Mesh) else None
+    device = device or jax.default_device.value or jax.default_backend()
+    return device if isinstance(device, str) else device.platform
+
+
+def make_on(device: Any, make: Callable[[PyTree], Any], given: PyTree) -> Any:
+    """Calls `make(given)` on the device, or on each shard, so that none holds more than its own."""
+    if device is None:
+        return make(given)
+    if isinstance(device, jax.Device):
+        with jax.default_device(device):
+            return jax.device_put(make(jax.device_put(given, device)), device)
+    shards = Shards(device.mesh, device.spec[0])
+    return jax.jit(lambda given: shards.map(make, (given,), (Cut.NOWHERE,), Cut.ENVS))(given)
+
+
+def move_beside(array: Any, tree: PyTree) -> PyTree:
+    """Moves `tree` to the one device that `array` is pinned to, since `jit` refuses a mixture."""
+    if not _is_committed(array) or len(home := array.sharding.device_set) > 1:
+        return tree
+
+    def move(leaf: Any) -> Any:
+        elsewhere = _is_committed(leaf) and leaf.sharding.device_set != home
+        return jax.device_put(leaf, *home) if elsewhere else leaf
+
+    return jax.tree.map(move, tree)
+
+
+def placed_like(like: PyTree, values: PyTree) -> PyTree:
+    """Gives NumPy `values` the shapes, dtypes and devices of `like`."""
+
+    def place(old: jax.Array, new: Any) -> jax.Array:
+        new = jnp.array(new.astype(old.dtype).reshape(old.shape))
+        return jax.device_put(new, old.sharding) if old.committed else new
+
+    return jax.tree.map(place, like, values)
+
+
+def _send(tree: PyTree, sharding: NamedSharding) -> PyTree:
+    """Sends each shard its part of whatever is on the host, or on other devices."""
+
+    def send(leaf: Any) -> Any:
+        on_host = isinstance(leaf, np.ndarray) and sharding.is_fully_addressable
+        elsewhere = _is_committed(leaf) and leaf.sharding.device_set != sharding.device_set
+        return jax.device_put(leaf, sharding) if on_host or elsewhere else leaf
+
+    return jax.tree.map(send, tree)
+
+
+def _is_committed(leaf: Any) -> bool:
+    """Whether it is pinned to its devices. JAX moves any other array as it needs to."""
+    return isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed

@@ -1,0 +1,190 @@
+"""Gathers, scatters and barriers, in the forms that XLA runs in place and computes once.
+
+XLA *fuses* an operation into each of its users, which means that each user computes it again.
+That is usually free, but for a buffer it can go wrong in two ways:
+
+- A read that is fused into later work may happen after the next write. XLA then copies the whole
+  array, to keep the old values. `after` and `materialize` put the two in order.
+- A CPU overlaps the cache misses of a plain gather, but not of one with arithmetic fused into it.
+"""
+
+import collections
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.aliases import PyTree
+from jaxreplay.runtime.mapped import varying_axes
+
+# Positions along an array's first axis, or along each of its first few.
+_Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
+
+# With these, a negative position is out of range. It does not count from the end.
+_DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_NOWHERE = np.array([-1, -1], np.int32)
+
+_NARROW_BYTES, _WIDE_BYTES = 256, 1024  # of one entry of an array's first axis
+_LONG_RUN = 8  # adjacent entries
+_FEW_VALUES = 32  # up to here, comparing with every value beats a binary search
+_FEW_PAIRS = 2**20  # the same for all comparisons together, on an accelerator
+
+
+def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
+    """`jnp.where` by leading axes. Unlike multiplying by 0, it lets no unchosen NaN through."""
+    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
+
+
+def count_at_most(ascending: jax.Array, limit: jax.Array, copies: int = 1) -> jax.Array:
+    """How many values are at most each `limit`. Under `vmap`, say how many `copies` of it run."""
+
+    def search(method: str = "scan_unrolled") -> jax.Array:
+        return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
+
+    def compare_in_one_kernel() -> jax.Array:
+        values = jnp.expand_dims(ascending, range(limit.ndim))
+        return (values <= limit[..., None]).sum(-1, jnp.int32)
+
+    if len(ascending) <= _FEW_VALUES:
+        return search("compare_all")
+    if len(ascending) * limit.size * copies > _FEW_PAIRS:
+        return search()
+    # A binary search would cost an accelerator several kernels.
+    return jax.lax.platform_dependent(cpu=search, default=compare_in_one_kernel)
+
+
+def take(array: jax.Array, at: jax.Array, fused: bool = False) -> jax.Array:
+    """`array[at]`, for scattered positions. On a CPU the gather stands alone, and so is quicker.
+
+    Pass `fused` for runs of adjacent positions, which miss the cache rarely. XLA may then feed the
+    gather straight into its user, and spare a pass over memory. Wide entries are always read so.
+    Positions must be in range then; otherwise they are clipped.
+    """
+    if fused or has_wide_entries(array):
+        return array.at[materialize_on_cpu(at)].get(**_IN_RANGE)
+    return take_alone(array, at)
+
+
+def take_alone(array: jax.Array, at: jax.Array) -> jax.Array:
+    """`array[at]`, as a gather that a CPU fuses with nothing."""
+    entry = array.shape[1:]
+    # XLA rewrites other gathers into this form, and would fuse them with the reshapes it adds.
+    axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
+    starts = materialize_on_cpu(at.reshape(-1, 1))
+    taken = jax.lax.gather(array, starts, axes, (1, *entry), mode="clip")
+    return materialize_on_cpu(taken).reshape(at.shape + entry)
+
+
+def has_wide_entries(array: jax.Array) -> bool:
+    """Whether copying an entry of the first axis, such as a frame, takes longer than finding it."""
+    return array.size * array.dtype.itemsize >= _WIDE_BYTES * len(array)
+
+
+def after_prefetch(tree: PyTree, arrays: list[jax.Array], at: jax.Array) -> PyTree:
+    """Returns `tree`, once a CPU has `array[at]` in its cache. `at` holds runs along its axis 0.
+
+    A time-major gather hops from run to run, and would wait for memory at every narrow entry.
+    Touching the entries run by run first lets the hardware fetch ahead.
+    """
+    narrow = [x for x in arrays if 0 < x.size * x.itemsize <= _NARROW_BYTES * len(x)]
+    if not narrow or len(at) < _LONG_RUN:
+        return tree
+
+    def touch(tree: PyTree) -> PyTree:
+        by_run = materialize(jnp.moveaxis(at, 0, -1))
+        firsts = [x.at[by_run, *[0] * (x.ndim - 1)].get(**_IN_RANGE) for x in narrow]
+        return after(tree, [materialize(first) for first in firsts])
+
+    return jax.lax.platform_dependent(tree, cpu=touch, default=_unchanged)
+
+
+def put(
+    array: jax.Array, at: _Where, values: jax.Array, how: Literal["set", "add", "max"] = "set"
+) -> jax.Array:
+    """Writes `values` to `array[at]`, and drops those at negative positions.
+
+    Dropping is how a write is masked: under `vmap`, `lax.cond` would copy the whole array.
+    """
+    at = at if isinstance(at, tuple) else (at,)
+    values = values.reshape(at[0].size, *values.shape[at[0].ndim :])
+    at = tuple(index.ravel() for index in at)
+    if len(values) == 1:
+        # XLA turns a scatter of one value into a read and a write, and copies the whole array
+        # between them. A second value, which is dropped, keeps it a scatter.
+        at = tuple(jnp.pad(index, (0, 1), constant_values=-1) for index in at)
+        values = jnp.concatenate([values, values])
+    return getattr(array.at[at], how)(values, **_DROP)
+
+
+def put_largest(array: jax.Array, at: _Where, values: jax.Array) -> jax.Array:
+    """Like `put`, for values of at least 0 that may share a position, where the largest wins.
+
+    A plain scatter leaves the winner open, and on a GPU it varies from run to run.
+    """
+    return put(put(array, at, jnp.zeros_like(values)), at, values, "max")
+
+
+def materialize(array: jax.Array) -> jax.Array:
+    """Returns `array`, computed once and held in memory, and so not fused into its users."""
+    return jax.lax.platform_dependent(
+        array, cpu=_write_nothing, default=jax.lax.optimization_barrier
+    )
+
+
+def materialize_on_cpu(array: jax.Array) -> jax.Array:
+    """For where a CPU gains by `materialize`, and an accelerator would launch one more kernel."""
+    return jax.lax.platform_dependent(array, cpu=_write_nothing, default=_unchanged)
+
+
+def materialize_on_accelerator(tree: PyTree) -> PyTree:
+    """Has a GPU or TPU finish all of `tree` before it uses any of it."""
+    if not jax.tree.leaves(tree):
+        return tree
+    return jax.lax.platform_dependent(tree, cpu=_unchanged, default=_behind_barrier)
+
+
+def after(tree: PyTree, earlier: PyTree) -> PyTree:
+    """Returns `tree`, which XLA now takes to depend on every array in `earlier`.
+
+    Pass a write's address and an earlier read of the same array, and the write needs no copy.
+    The read must come from `materialize_on_accelerator`, or a GPU may repeat it later for its
+    other users.
+    """
+    arrays = [array for array in jax.tree.leaves(earlier) if array.size]
+    if not arrays:
+        return tree
+    return jax.lax.platform_dependent(tree, arrays, cpu=_after_probing, default=_behind_barrier)
+
+
+def _behind_barrier(tree: PyTree, earlier: PyTree = ()) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    # Inside `shard_map`, one barrier for all would mark constants as differing between shards.
+    groups: dict[Any, dict[int, jax.Array]] = collections.defaultdict(dict)
+    for number, leaf in enumerate(leaves):
+        if leaf.size:
+            groups[varying_axes(leaf)][number] = leaf
+    for group in groups.values():
+        for number, leaf in jax.lax.optimization_barrier((group, earlier))[0].items():
+            leaves[number] = leaf
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _after_probing(tree: PyTree, arrays: list[jax.Array]) -> PyTree:
+    probes = [array[(0,) * array.ndim] == jnp.zeros((), array.dtype) for array in arrays]
+    # Either way these positions are out of range, but XLA has to read the probes to find out.
+    nowhere = _write_nothing(jnp.where(jnp.stack(probes).any(), _NOWHERE, _NOWHERE - 1))
+    return jax.tree.map(lambda array: _write_nothing(array, nowhere), tree)
+
+
+def _write_nothing(array: jax.Array, nowhere: jax.Array | np.ndarray = _NOWHERE) -> jax.Array:
+    """A CPU's barrier. JAX 0.10 removes real ones before it fuses, but keeps this scatter."""
+    if not array.size:
+        return array
+    zero = jnp.zeros((), array.dtype)
+    return jnp.atleast_1d(array).at[nowhere].set(zero, **_DROP).reshape(array.shape)
+
+
+def _unchanged(tree: PyTree) -> PyTree:
+    return tree

@@ -1,0 +1,60 @@
+"""Adding steps to a store. They go in as blocks, `[time, num_envs, ...]`, each in one write."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.casts import cast, rows_that_fit
+from jaxreplay.runtime.mapped import vary_with
+from jaxreplay.runtime.xla import materialize_on_accelerator, select
+from jaxreplay.storage.block import Block, longest_block, write_items, write_transitions
+from jaxreplay.storage.store import AnyStore, Facts, Ring
+
+
+def append(
+    store: AnyStore,
+    steps: PyTree,
+    mask: jax.Array | None,
+    priority: jax.Array | None,
+    overwrite: bool = True,
+) -> AnyStore:
+    """Adds checked steps, in the form that `extend` takes.
+
+    Without `overwrite`, which is for a single step, a full environment refuses it.
+    """
+    if store.num_envs is None:
+        steps, mask, priority = jax.tree.map(lambda leaf: leaf[:, None], (steps, mask, priority))
+    time, num_envs = jax.tree.leaves(steps)[0].shape[:2]
+    mask = jnp.ones((time, num_envs), bool) if mask is None else mask
+    blocks = -(-time // longest_block(store))
+    if blocks <= 1:
+        return _append_block(store, steps, mask, priority, overwrite) if blocks else store
+    length = -(-time // blocks)
+
+    def append_next(block: jax.Array, store: AnyStore) -> AnyStore:
+        # All blocks have one length. So the last overlaps the one before, and masks the overlap.
+        start = jnp.minimum(block * length, time - length)
+        own_steps, own_mask, own_priority = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, length), (steps, mask, priority)
+        )
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= block * length
+        return _append_block(store, own_steps, select(is_new, own_mask, False), own_priority, True)
+
+    first = vary_with(store, (steps, mask, priority))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(blocks), append_next, first)
+
+
+def _append_block(
+    store: Any, steps: PyTree, mask: jax.Array, priority: jax.Array | None, overwrite: bool
+) -> Any:
+    spec = Facts(store).spec
+    fits = rows_that_fit(steps, spec, mask.shape)
+    if not overwrite:
+        fits &= (store._streams.size < store._streams.room)[None]
+    if len(mask) > 1:
+        # If these are constants, a GPU's compiler takes up to a minute to fold their running sums.
+        mask, fits = materialize_on_accelerator((mask, fits))
+    block = Block(cast(steps, spec), mask & fits, mask & ~fits, jax.lax.stop_gradient(priority))
+    return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)

@@ -1,0 +1,65 @@
+"""Changing what a store holds already, or letting go of it."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.checks.casts import cast, rows_that_fit
+from jaxreplay.records import Index
+from jaxreplay.storage.parts.counts import Counts
+from jaxreplay.storage.parts.streams import Slots
+from jaxreplay.storage.store import AnyStore, Buffer, Facts, Ring, Store
+
+
+def set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnyStore:
+    assert store._priorities is not None
+    priority, axis = jax.lax.stop_gradient(priority), Facts(store).shard_axis()
+    (env, slot, _, valid), finite = store._streams.locate(index), jnp.isfinite(priority)
+    return store.replace(
+        _priorities=store._priorities.update(Slots(slot, valid & finite, env), priority, axis),
+        _counts=_count_refused(store, index, valid & ~finite),
+    )
+
+
+def set_extras(buffer: Buffer, index: Index, leaves: list[jax.Array | None]) -> Buffer:
+    """`leaves` are all of the extras', in order, with None for each that stays as it is."""
+    (env, slot, _, valid), columns = buffer._streams.locate(index), buffer._extras
+    specs, structure = jax.tree.flatten(columns.spec)
+    specs = [None if new is None else spec for new, spec in zip(leaves, specs, strict=True)]
+    fits = rows_that_fit(leaves, specs, index.shape)
+    address = _last_of_each(columns.write_address(Slots(slot, valid & fits, env)))
+    return buffer.replace(
+        _extras=columns.write_at(address, jax.tree.unflatten(structure, cast(leaves, specs))),
+        _counts=_count_refused(buffer, index, valid & ~fits),
+    )
+
+
+def retire(ring: Ring, count: jax.Array, most: int) -> Ring:
+    """Lets go of each environment's oldest `count`, which it holds, and which is at most `most`."""
+    priorities = ring._priorities and ring._priorities.remove(ring._streams.oldest(count, most))
+    return ring.replace(_streams=ring._streams.retire(count), _priorities=priorities)
+
+
+def clear(store: AnyStore) -> AnyStore:
+    if isinstance(store, Buffer):
+        store = store.replace(_episode_steps=jnp.zeros_like(store._episode_steps))
+    return store.replace(
+        _streams=store._streams.cleared(),
+        _starts=store._starts and store._starts.cleared(),
+        _priorities=store._priorities and store._priorities.cleared(),
+    )
+
+
+def _last_of_each(address: jax.Array) -> jax.Array:
+    """Drops all but the last of equal addresses. A scatter might pick another for each leaf."""
+    rows = jnp.arange(address.size, dtype=jnp.int32)
+    ordered, rows = jax.lax.sort((address.ravel(), rows), num_keys=2, is_stable=False)
+    last = (ordered != jnp.roll(ordered, -1)).at[-1:].set(True)
+    winners = ordered.at[rows].set(jnp.where(last, ordered, -1), unique_indices=True)
+    return winners.reshape(address.shape)
+
+
+def _count_refused(store: Store, index: Index, refused: jax.Array) -> Counts:
+    refused |= store._streams.is_on_another_shard(index)
+    # Only the total is ever read, so the first environment takes them all, which spares a scatter.
+    first = store._streams.envs == 0
+    return store._counts.add(refused=jnp.where(first, refused.sum(dtype=jnp.int32), 0))

@@ -1,0 +1,1 @@
+"""How a store's arrays are shaped for a platform. Every layout is right on every platform."""

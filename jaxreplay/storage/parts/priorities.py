@@ -1,0 +1,115 @@
+"""Each transition's *mass*, which is its priority after `Prioritized`'s formula."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxreplay.options import Prioritized
+from jaxreplay.runtime.mapped import MappedAxis
+from jaxreplay.runtime.xla import after, put_largest
+from jaxreplay.storage.layout.platforms import Layout
+from jaxreplay.storage.parts import running
+from jaxreplay.storage.parts.columns import Columns
+from jaxreplay.storage.parts.streams import Slots
+from jaxreplay.storage.parts.tree import SumTree
+
+_MAX_MASS = 2.0**96  # 2**31 masses of this size still have a finite sum in float32
+
+
+class Gate(struct.PyTreeNode):
+    """With `starts`, every transition's mass is kept here, and is in the tree while `eligible`."""
+
+    masses: Columns
+    eligible: Columns
+
+
+class Priorities(struct.PyTreeNode):
+    tree: SumTree  # a slot that may not be drawn always has mass 0 in it
+    gate: Gate | None
+    largest: jax.Array  # [num_envs]; the largest priority seen is their maximum
+    options: jax.Array  # [num_envs, 3]: alpha, epsilon and floor, repeated so that shards divide it
+
+    @classmethod
+    def empty(
+        cls, options: Prioritized, num_envs: int, room: int, layout: Layout, gated: bool
+    ) -> Self:
+        values = options.alpha, options.epsilon, options.floor
+        row = jnp.stack([jnp.asarray(value).astype(jnp.float32) for value in values])
+        specs = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
+        return cls(
+            tree=SumTree.zeros(num_envs, room, layout),
+            gate=Gate(*(Columns.empty(x, num_envs, room, layout) for x in specs))
+            if gated
+            else None,
+            largest=jnp.ones(num_envs, jnp.float32),
+            options=jnp.tile(row, (num_envs, 1)),
+        )
+
+    def add(
+        self,
+        new: Slots,
+        priority: jax.Array | None,
+        shards: MappedAxis,
+        leaving: Slots | None = None,
+        joining: Slots | None = None,
+    ) -> Self:
+        """Gives a block of `new` transitions their masses, and zeroes those of the slots `leaving`.
+
+        With a gate, the new masses wait there, and those of the starts `joining` enter the tree.
+        """
+        largest, gate, chosen = self.largest, self.gate, self.largest.max()
+        if priority is not None:
+            # In place of a NaN or an infinity, a step gets the largest seen before it.
+            finite = jnp.isfinite(priority)
+            seen = running.largest(_largest_of(priority, new.used & finite, shards, axis=1))
+            fallback = running.previous(jnp.maximum(seen, chosen), chosen)
+            chosen = jnp.where(finite, priority, fallback[:, None])
+            largest = jnp.maximum(largest, seen[-1])
+        mass = self._mass(jnp.broadcast_to(chosen, new.slot.shape))
+        if gate is not None:
+            assert leaving is not None and joining is not None
+            # The tree's top depends on all earlier reads of the gate. Without this wait for it,
+            # XLA would copy the gate.
+            new, left = after((new, leaving), self.tree.top)
+            masses = gate.masses.write(new, mass)
+            eligible = gate.eligible.write(left, jnp.zeros_like(left.used))
+            gate = Gate(masses, eligible.write(joining, joining.used))
+            new, mass = joining, masses.read(joining.envs, joining.slot)
+        if leaving is not None:
+            nothing = jnp.zeros(leaving.slot.shape, jnp.float32)
+            new, mass = jax.tree.map(lambda *x: jnp.concatenate(x), (new, mass), (leaving, nothing))
+        # Only with a gate can a slot both leave and get a new mass.
+        tree = self.tree.set(new, mass, distinct=gate is None)
+        return self.replace(tree=tree, gate=gate, largest=largest)
+
+    def update(self, at: Slots, priority: jax.Array, shards: MappedAxis) -> Self:
+        """Of several priorities for one slot, the largest wins."""
+        largest = jnp.maximum(self.largest, _largest_of(priority, at.used, shards))
+        mass, gate = self._mass(priority), self.gate
+        if gate is not None:
+            address = after(gate.masses.write_address(at), self.tree.top)  # as in `add`
+            masses = gate.masses.replace(items=put_largest(gate.masses.items, address, mass))
+            at = at._replace(used=at.used & gate.eligible.read(at.envs, at.slot))
+            gate = gate.replace(masses=masses)
+        return self.replace(tree=self.tree.set(at, mass), gate=gate, largest=largest)
+
+    def remove(self, leaving: Slots) -> Self:
+        return self.replace(tree=self.tree.set(leaving, jnp.zeros(leaving.slot.shape, jnp.float32)))
+
+    def cleared(self) -> Self:
+        tree, gate = jax.tree.map(jnp.zeros_like, (self.tree, self.gate))
+        return self.replace(tree=tree, gate=gate, largest=jnp.ones_like(self.largest))
+
+    def _mass(self, priority: jax.Array) -> jax.Array:
+        alpha, epsilon, floor = self.options[0]
+        mass = jnp.maximum(jnp.abs(priority) + epsilon, floor) ** alpha
+        # Traced options cannot be checked, and a NaN from them would spread through the tree.
+        return jnp.where(mass > 0, jnp.minimum(mass, _MAX_MASS), 0)
+
+
+def _largest_of(
+    priority: jax.Array, used: jax.Array, shards: MappedAxis, axis: int | None = None
+) -> jax.Array:
+    return shards.max(jnp.where(used, jnp.abs(priority), 0).max(axis, initial=0))

@@ -1,0 +1,74 @@
+"""What a loop over a block's steps would carry along, computed for all steps at once.
+
+Arrays are `[time, num_envs]`. A block of one step takes a shortcut in each function, since XLA
+would spend kernels even on a running sum of one value.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import PyTree
+from jaxreplay.runtime.xla import select
+
+
+def count(flags: jax.Array) -> jax.Array:
+    """How many flags are set up to each step, itself included."""
+    ones = flags.astype(jnp.int32)
+    return ones if len(ones) == 1 else jax.lax.cumsum(ones)
+
+
+def remaining(flags: jax.Array) -> jax.Array:
+    """How many flags are set from each step on, itself included."""
+    through = count(flags)
+    return through[-1:] - through + flags.astype(jnp.int32)
+
+
+def largest(values: jax.Array) -> jax.Array:
+    """The largest value up to each step, itself included."""
+    return values if len(values) == 1 else jax.lax.cummax(values)
+
+
+def previous(values: jax.Array, first: jax.Array) -> jax.Array:
+    """The value of the step before each, and `first` for step 0."""
+    return first[None] if len(values) == 1 else jnp.concatenate([first[None], values[:-1]])
+
+
+def count_since(
+    restarts: jax.Array, flags: jax.Array, first: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `found` and the last `counter` of this loop.
+
+    counter = first
+    for t in range(time):
+        found[t] = counter = 0 if restarts[t] else counter
+        counter += flags[t]
+    """
+    through = count(flags)
+    earlier = through - flags.astype(jnp.int32)
+    origin = largest(jnp.where(restarts, earlier, -first[None]))
+    return earlier - origin, (through - origin)[-1]
+
+
+def latest(values: PyTree, used: jax.Array, first: PyTree) -> tuple[PyTree, PyTree]:
+    """Returns `found` and the last `value` of this loop.
+
+    value = first
+    for t in range(time):
+        found[t] = value
+        value = values[t] if used[t] else value
+    """
+    if len(used) == 1:
+        last = jax.tree.map(lambda new, old: select(used[0], new[0], old), values, first)
+        return jax.tree.map(lambda old: old[None], first), last
+    time, env = jnp.indices(used.shape, jnp.int32)
+    last_used = largest(jnp.where(used, time, -1))
+
+    def at(time: jax.Array) -> PyTree:
+        return jax.tree.map(
+            lambda new, old: select(time >= 0, new[time, env[: len(time)]], old[None]),
+            values,
+            first,
+        )
+
+    found = at(previous(last_used, jnp.full_like(last_used[0], -1)))
+    return found, jax.tree.map(lambda leaf: leaf[0], at(last_used[-1:]))

@@ -1,0 +1,97 @@
+"""The transitions that `Starts` allows a draw to choose, in a queue for each environment.
+
+With `Starts(3, burn_in=1)`, in one episode of which steps 4 to 9 are held:
+
+    step       4   5   6   7   8   9
+    start          *   *   *
+                       [b  s   .   .]     the window of start 7, which step 9 completed
+
+A start joins when a new step completes its window, and leaves when its window's first step is
+retired. Both happen in the order in which the steps were added, which makes the starts a queue.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxreplay.options import Starts
+from jaxreplay.runtime import wrap
+from jaxreplay.runtime.xla import materialize_on_accelerator
+from jaxreplay.storage.layout.platforms import Layout
+from jaxreplay.storage.parts import running
+from jaxreplay.storage.parts.columns import Columns
+from jaxreplay.storage.parts.streams import MOST_RETIRED, Growth, Slots, Streams
+
+
+class StartQueue(struct.PyTreeNode):
+    streams: Streams  # of the queue's own ring
+    slots: Columns | None  # each start's slot in the buffer; None if the rule spaces them evenly
+    newest: jax.Array  # [num_envs]: the newest start's slot in the buffer
+    phase: jax.Array  # [num_envs]: where in the period the next step falls
+    rule: Starts = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, rule: Starts, streams: Streams, layout: Layout) -> Self:
+        slots, spec = None, jax.ShapeDtypeStruct((), jnp.int32)
+        if rule.full_stack or not rule.cross_episodes:
+            slots = Columns.empty(spec, streams.num_envs, streams.room, layout)
+        newest, phase = (jnp.zeros(streams.num_envs, jnp.int32) for _ in range(2))
+        return cls(streams, slots, newest, phase, rule)
+
+    def slot_at(self, env: jax.Array, rank: jax.Array) -> jax.Array:
+        """The buffer's slot of the start that has this rank among its environment's starts."""
+        if self.slots is not None:
+            return self.slots.read(env, self.streams.slot_at(env, rank))
+        newer = jnp.maximum(self.streams.size[env] - 1 - rank, 0)
+        return wrap.backward(self.newest[env], newer * self.rule.period, self.streams.room)
+
+    def follow(
+        self, growth: Growth, begins: jax.Array, step: jax.Array, stack_is_full: jax.Array
+    ) -> tuple[Self, Slots, Slots]:
+        """Keeps up with a block that was added. `step` is each step's number in its episode.
+
+        Returns the queue, the starts that have left it, and those that have joined and stayed.
+        """
+        rule, kept = self.rule, growth.new.used
+        window, restarts = rule.burn_in + rule.length, begins & (not rule.cross_episodes)
+        phase, last_phase = running.count_since(restarts, kept, self.phase)
+        # The start whose window each step completes.
+        slot = wrap.backward(growth.new.slot, rule.length - 1, self.streams.room)
+        eligible = (
+            kept
+            & stack_is_full
+            & (growth.sizes >= window)
+            & (rule.cross_episodes or step >= window - 1)
+            & (phase % rule.period == (rule.length - 1) % rule.period)
+        )
+        # In a long block, a start may join and leave again.
+        retired_later = growth.retired_by[-1:] - growth.retired_by
+        stays = eligible & (growth.sizes - retired_later >= window)
+        leaving = self._leaving(growth)
+        lost = leaving.used.sum(0, jnp.int32) + (eligible & ~stays).sum(0, jnp.int32)
+        joined = self.streams.grow(eligible, lost[None])
+        queue = self.replace(
+            streams=joined.after,
+            slots=self.slots and self.slots.write(joined.new, slot),
+            newest=running.latest(slot, eligible, self.newest)[1],
+            phase=last_phase % rule.period,
+        )
+        return queue, leaving, Slots(slot, stays)
+
+    def cleared(self) -> Self:
+        return self.replace(streams=self.streams.cleared(), phase=jnp.zeros_like(self.phase))
+
+    def _leaving(self, growth: Growth) -> Slots:
+        """The starts whose window reaches back to a transition that the block retires."""
+        streams = self.streams
+        most = min(MOST_RETIRED * len(growth.added_by), streams.room)
+        rank = jnp.arange(most, dtype=jnp.int32)[:, None]
+        slot = self.slot_at(streams.envs[None], rank)
+        if self.slots is not None:
+            # A GPU might otherwise repeat this read after the write, and copy the queue for it.
+            slot = materialize_on_accelerator(slot)
+        rank_in_buffer = wrap.backward(slot, growth.before.tail[None], streams.room)
+        lost = rank_in_buffer - self.rule.burn_in < growth.retired_by[-1:]
+        return Slots(slot, lost & (rank < streams.size[None]))

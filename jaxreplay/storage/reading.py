@@ -1,0 +1,170 @@
+"""What samplers and views ask of a store.
+
+A sampler counts transitions with `Ranked`, and turns its choices into an `Index`. A view turns an
+`Index` into a `Cursor`, and reads there.
+"""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.aliases import PyTree
+from jaxreplay.records import Index, Transition
+from jaxreplay.runtime import wrap
+from jaxreplay.runtime.mapped import vary_with
+from jaxreplay.runtime.xla import after, materialize_on_accelerator, materialize_on_cpu
+from jaxreplay.storage.parts.headers import Header
+from jaxreplay.storage.store import Ring, Store
+
+_SHORT_WINDOW = 4  # in steps
+
+
+class Ranked:
+    """Each environment's transitions in order, with rank 0 for its oldest.
+
+    With `drawable`, only those that a sampler may choose: the eligible starts, if `init` was given
+    `starts`.
+    """
+
+    def __init__(self, store: Store, *, drawable: bool) -> None:
+        self._streams, self._starts = store._streams, store._starts if drawable else None
+        self._counted = store._streams if self._starts is None else self._starts.streams
+        self.sizes = self._counted.size  # how many each environment has, `[num_envs]`
+
+    def index(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
+        """Names the transitions of these environments and ranks. It is dead where not `valid`."""
+        slot = (self._starts or self._streams).slot_at(env, rank)
+        return self._streams.index(env, slot, valid)
+
+    def identify_oldest(self) -> tuple[jax.Array, jax.Array]:
+        """Each environment's number among all shards', and the serial number of its rank 0.
+
+        Serial numbers count up by one modulo 2**32, and stay the same as older transitions leave.
+        """
+        streams = self._counted
+        serial = streams.lap * streams.room + streams.tail.astype(jnp.uint32)
+        return streams.envs + streams.first_env, serial
+
+
+@dataclasses.dataclass(frozen=True)
+class Cursor:
+    """Where some transitions are stored now. What it reads starts with the shape of `valid`.
+
+    Where it is not `valid`, it points at a blank slot, and so reads zeros.
+    """
+
+    valid: jax.Array
+    _store: Any
+    _env: jax.Array  # in a window, this has length 1 along time
+    _slot: jax.Array
+    _rank: jax.Array
+    _in_runs: bool = False  # see `window`
+
+    @classmethod
+    def at(cls, store: Store, index: Index) -> Self:
+        """Finds the transitions of `index`. It is not valid where the index is dead."""
+        env, slot, rank, valid = store._streams.locate(index)
+        return cls(valid, store, env, slot, rank)
+
+    def window(self, before: int, length: int, *, in_runs: bool = False) -> Self:
+        """The `before` steps that precede each of these and the `length` from it on.
+
+        They lie along a new axis 0, and are valid if they are held, whatever their episode. Pass
+        `in_runs` if observations will be read at every step, for a faster kind of gather.
+        """
+        streams = self._store._streams
+        steps = np.arange(-before, length, dtype=np.int32).reshape(-1, *[1] * self.valid.ndim)
+        # The first step that is not held. With a dead start, that is the window's first.
+        end = jnp.where(self.valid, streams.size[self._env] - self._rank, -before)
+        env, slot, rank, end = (x[None] for x in (self._env, self._slot, self._rank, end))
+        if len(steps) > _SHORT_WINDOW:
+            # Or XLA would locate the start again for each step of the window.
+            env, slot, rank, end = materialize_on_cpu(jnp.stack([env, slot, rank, end]))
+        held = (-rank <= steps) & (end > steps)
+        slot = wrap.forward(slot, jnp.asarray(steps % streams.room), streams.room)
+        slot = jnp.where(held, slot, streams.room)
+        return type(self)(held, self._store, env, slot, rank + steps, in_runs)
+
+    def only(self, keep: jax.Array) -> Self:
+        """The same transitions, but invalid where `keep` is false."""
+        valid, blank = self.valid & keep, self._store._streams.room
+        return dataclasses.replace(self, valid=valid, _slot=jnp.where(valid, self._slot, blank))
+
+    def index(self, later: jax.Array | None = None) -> Index:
+        """Names these transitions, or those that many steps `later`, which must be held."""
+        streams = self._store._streams
+        slot = self._slot if later is None else wrap.forward(self._slot, later, streams.room)
+        return streams.index(self._env, slot, self.valid)
+
+    def header(self) -> Header:
+        """Each transition's `reward`, `terminated`, `truncated`, and `step` in its episode."""
+        header = self._store._rows.read(self._env, self._slot, self._in_runs)
+        if not self._in_runs:
+            return header
+        frames = self._store._observations.frames
+        return header._replace(obs_slot=frames.prefetched(self._env, header.obs_slot))
+
+    def obs(self, header: Header, later: jax.Array | int | None = None) -> PyTree:
+        """The `obs` of these transitions, whose `header` says where it is; stacked if need be.
+
+        With `later`, it is the observation after that many steps, all of one episode. So 1 gives
+        `next_obs`.
+        """
+        observations, slot, step = self._store._observations, header.obs_slot, header.step
+        if later is not None:
+            slot, step = wrap.forward(slot, later, observations.slots), step + later
+        return observations.read(self._env, slot, step, self.valid, self._in_runs)
+
+    def action(self) -> PyTree:
+        return self._store._action.read(self._env, self._slot, self._in_runs)
+
+    def extras(self) -> PyTree:
+        """Pass them to `after_read`, with any index that the view returns."""
+        return materialize_on_accelerator(self._store._extras.read(self._env, self._slot))
+
+    def as_added(self) -> PyTree:
+        """A ring's items, or a buffer's transitions with single frames."""
+        store, env, slot = self._store, self._env, self._slot
+        if isinstance(store, Ring):
+            return store._items.read(env, slot)
+        header, frames = self.header(), store._observations.frames
+        obs, next_obs = (
+            frames.read(env, jnp.where(self.valid, obs_slot, frames.slots))
+            for obs_slot in (header.obs_slot, wrap.forward(header.obs_slot, 1, frames.slots))
+        )
+        outcome = header.reward, header.terminated, header.truncated
+        return Transition(obs, self.action(), *outcome, next_obs, store._extras.read(env, slot))
+
+    def remaining(self) -> jax.Array:
+        """How many later steps of each one's episode are held.
+
+        Within an episode, a transition k steps later has its `obs` k slots later. A new episode
+        skips a slot, so a binary search finds the last k for which that holds.
+        """
+        streams, obs_slots = self._store._streams, self._store._observations.slots
+        bits, first = (streams.room - 1).bit_length(), self.header().obs_slot
+        newer = jnp.where(self.valid, streams.size[self._env] - 1 - self._rank, 0)
+
+        def try_bit(done: jax.Array, known: jax.Array) -> jax.Array:
+            k = jnp.minimum(known + (jnp.int32(2**bits // 2) >> done.astype(jnp.int32)), newer)
+            header = self._store._rows.read(self._env, wrap.forward(self._slot, k, streams.room))
+            return jnp.where(wrap.backward(header.obs_slot, first, obs_slots) == k, k, known)
+
+        return jax.lax.fori_loop(
+            jnp.int32(0), bits, try_bit, vary_with(jnp.zeros_like(first), first)
+        )
+
+
+def dead_unless(keep: jax.Array, index: Index) -> Index:
+    return index.replace(_slot=jnp.where(keep, index._slot, -1))
+
+
+def after_read(index: Index, extras: PyTree) -> Index:
+    """Returns `index`, such that `update_extras` through it waits for this read of the extras.
+
+    XLA would otherwise copy all stored extras, in case the write came first.
+    """
+    return index.replace(_slot=after(index._slot, extras))

@@ -1,0 +1,80 @@
+"""From a store, vmapped or not, to a checkpoint's tables, which are the same for every layout."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.runtime import wrap
+from jaxreplay.storage.parts.counts import EVENTS
+from jaxreplay.storage.parts.streams import Streams
+from jaxreplay.storage.saving.tables import Table, side_by_side, to_columns
+from jaxreplay.storage.store import Buffer, Ring, Store
+
+
+def export_streams(store: Store) -> Table:
+    """The table "streams", with a row for each environment."""
+
+    def flat(leaf: Any) -> np.ndarray:
+        return np.asarray(leaf).reshape(-1, *leaf.shape[store._streams.size.ndim :])
+
+    def position(streams: Streams) -> np.ndarray:
+        return flat(streams.lap).astype(np.int64) * streams.room + flat(streams.tail)
+
+    counts = flat(store._counts.high).astype(np.uint64) << np.uint64(32) | flat(store._counts.low)
+    columns = {"size": flat(store._streams.size), "position": position(store._streams)}
+    columns |= dict(zip(EVENTS, counts.T, strict=True))
+    if (priorities := store._priorities) is not None:
+        columns["largest_priority"] = flat(priorities.largest)
+        columns |= dict(zip(("alpha", "epsilon", "floor"), flat(priorities.options).T, strict=True))
+    if (starts := store._starts) is not None:
+        columns["starts"], columns["phase"] = flat(starts.streams.size), flat(starts.phase)
+        columns["starts_position"] = position(starts.streams)
+    if isinstance(store, Buffer):
+        columns["episode_steps"] = flat(store._episode_steps)
+        columns["observations"] = np.asarray(_count_observations(store))
+    return columns
+
+
+@functools.partial(jax.jit, static_argnames="table")
+def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Table:
+    """Some rows of another table. `rank` counts among the rows of one environment."""
+    store = side_by_side(store)
+    streams, priorities = store._streams, store._priorities
+    if table == "starts":
+        slot = store._starts.slot_at(env, rank)
+        return {"item": wrap.backward(slot, streams.tail[env], streams.room)}
+    if table == "observations":
+        frames = store._observations.frames
+        slot = wrap.forward(_first_observation(store)[env], rank, frames.slots)
+        return to_columns(obs=frames.read(env, slot))
+
+    slot, columns = streams.slot_at(env, rank), {}
+    if priorities is not None:
+        gate = priorities.gate
+        columns["mass"] = gate.masses.read(env, slot) if gate else priorities.tree.get(env, slot)
+    if isinstance(store, Ring):
+        return columns | to_columns(item=store._items.read(env, slot))
+    header = store._rows.read(env, slot)._asdict()
+    first, slots = _first_observation(store)[env], store._observations.slots
+    columns["observation"] = wrap.backward(header.pop("obs_slot"), first, slots)
+    action, extras = store._action.read(env, slot), store._extras.read(env, slot)
+    return columns | header | to_columns(action=action, extras=extras)
+
+
+def _first_observation(buffer: Buffer) -> jax.Array:
+    """The slot of each environment's oldest frame that a transition still needs."""
+    streams, observations = buffer._streams, buffer._observations
+    oldest, stack = buffer._rows.read(streams.envs, streams.tail), observations.frame_stack
+    history = jnp.minimum(oldest.step, stack.size - 1 if stack else 0)
+    return wrap.backward(oldest.obs_slot, history, observations.slots)
+
+
+@jax.jit
+def _count_observations(buffer: Buffer) -> jax.Array:
+    buffer = side_by_side(buffer)
+    observations = buffer._observations
+    newer = wrap.backward(observations.newest_slot, _first_observation(buffer), observations.slots)
+    return jnp.where(buffer._streams.size > 0, newer + 1, 0)

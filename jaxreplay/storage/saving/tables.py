@@ -1,0 +1,58 @@
+"""What exporting and importing share. The tables and their columns are in docs/checkpoints.md."""
+
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.scalars import INT32_MAX, is_key
+from jaxreplay.storage.layout.packing import Flat, Stacked
+from jaxreplay.storage.parts.columns import Columns
+
+Table: TypeAlias = dict[str, Any]  # columns by name, each an array with one entry for each row
+
+
+def side_by_side(store: Any) -> Any:
+    """Vmapped stores as one store that has all of their environments. Under jit this is free."""
+    vmapped = store._streams.size.ndim - 1
+
+    def is_columns(part: Any) -> bool:
+        return isinstance(part, Columns)
+
+    def join(part: Any) -> Any:
+        if not is_columns(part):
+            return jax.lax.collapse(part, 0, vmapped + 1)
+        packings, arrays = [], []
+        for packing, array in zip(part.packings, jax.tree.leaves(part.items), strict=True):
+            if is_flat := type(packing) is Flat:
+                packing = Stacked(packing.spec, packing.slots, array.shape[-1] // packing.width)
+            packings.append(packing)
+            arrays.append(jax.lax.collapse(array, 0, vmapped + (not is_flat)))
+        items = jax.tree.unflatten(jax.tree.structure(part.items), arrays)
+        return part.replace(items=items, packings=tuple(packings))
+
+    if not vmapped:
+        return store
+    joined = jax.tree.map(join, store, is_leaf=is_columns)
+    parts, envs = jax.tree.leaves(joined, is_leaf=is_columns), joined._streams.num_envs
+    if max(envs * (x.slots + 1) if is_columns(x) else len(x) for x in parts) > INT32_MAX:
+        raise ValueError("Together these buffers pass 2**31 - 1 slots. Save them one by one.")
+    return joined
+
+
+def to_columns(**trees: PyTree) -> Table:
+    """Names each tree's leaves `action_0`, `action_1` and so on. PRNG keys become their data."""
+    return {
+        f"{name}_{number}": jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+        for name, tree in trees.items()
+        for number, leaf in enumerate(jax.tree.leaves(tree))
+    }
+
+
+def from_columns(columns: Table, name: str, spec: PyTree) -> PyTree:
+    def leaf(number: int, like: Any) -> Any:
+        column = columns[f"{name}_{number}"]
+        return jax.random.wrap_key_data(column, dtype=like.dtype) if is_key(like.dtype) else column
+
+    leaves, structure = jax.tree.flatten(spec)
+    return jax.tree.unflatten(structure, [leaf(*each) for each in enumerate(leaves)])
