@@ -3,29 +3,35 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILERS := .venv-accelerators
+# Neighbouring tests share compiled programs, and worksteal keeps them in one process.
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-extras test-accelerators lint docs bench bench-loop
+.PHONY: demo test test-slow test-extras test-core test-accelerators lint docs bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not extras and not slow and not compilers"
+	$(BIN)/python $(PYTEST) -m "not extras and not slow and not compilers"
 
 # JAX's transformations, hidden copies, shards, killed saves, huge buffers and long property tests.
 test-slow: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
+	$(BIN)/python $(PYTEST) -m slow
+
+# `test` and `test-slow` in one run, which is quicker than two.
+test-core: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m "not extras and not compilers"
 
 # The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
 test-extras: $(addprefix $(VENV)/has-,test examples brax datasets benchmarks)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m extras
+	$(BIN)/python $(PYTEST) -m extras
 
 # Compiles for an H100, and for a TPU if libtpu is installed there, with neither device. The
 # variables keep libtpu from asking a cloud's metadata service what it runs on.
 test-accelerators: $(COMPILERS)/has-compilers
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
 		TPU_WORKER_HOSTNAMES=localhost TPU_LOG_DIR=disabled \
-		$(COMPILERS)/bin/python -m pytest -q -rs -n auto --maxprocesses 4 tests/compilers
+		$(COMPILERS)/bin/python $(PYTEST) -rs tests/compilers
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -49,11 +55,11 @@ $(BIN)/pip $(COMPILERS)/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	@touch $@
 
 $(COMPILERS)/has-compilers: pyproject.toml tests/compilers/requirements.txt | $(COMPILERS)/bin/pip
-	$(COMPILERS)/bin/python -m pip install --quiet --editable ".[test]" \
+	$(COMPILERS)/bin/python -m pip install --quiet --no-compile --editable ".[test]" \
 		--requirement tests/compilers/requirements.txt
 	@touch $@
 

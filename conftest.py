@@ -1,8 +1,10 @@
 """Settings shared by the tests and the docstring examples."""
 
+import collections
 import importlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 # Compiling takes most of the tests' time. This skips LLVM's passes, and none of XLA's.
 jax.config.update("jax_disable_most_optimizations", True)
+# By default each program is compiled in 32 pieces, which only adds work when every core is busy.
+os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+# Test processes, and later runs, share what is compiled. The key covers the program and JAX.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The package must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -32,7 +39,13 @@ _OTHERS_WARNINGS = (
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    cases = collections.Counter[str]()
     for item in items:
+        if quick := item.get_closest_marker("quick_cases"):
+            test = item.nodeid.partition("[")[0]
+            if cases[test] not in quick.args:
+                item.add_marker("slow")
+            cases[test] += 1
         if item.path.parent.name == "compilers":
             item.add_marker("compilers")
         if item.path.parent.name in _NEED_EXTRAS:

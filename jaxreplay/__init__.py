@@ -13,10 +13,9 @@ from jaxreplay.operations.sample import sample
 from jaxreplay.operations.updating import update_extras, update_priorities
 from jaxreplay.options import FrameStack, Hindsight, Prioritized, Starts
 from jaxreplay.records import Batch, Draw, Index, Items, Sequence, Stats, Transition
-from jaxreplay.returns.gae import compute_gae
 from jaxreplay.returns.nstep import nstep_return
 from jaxreplay.returns.off_policy import retrace, vtrace
-from jaxreplay.returns.on_policy import discounted_return, lambda_return
+from jaxreplay.returns.on_policy import compute_gae, discounted_return, lambda_return
 from jaxreplay.sampling.draw import draw
 from jaxreplay.sampling.epochs import draw_epoch, num_batches
 from jaxreplay.sampling.future import future

@@ -58,6 +58,11 @@ def last_axis(shape: Shape) -> int:
     return shape[-1] if shape else 1
 
 
+def instance(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, such as {example}, got {value!r}.")
+
+
 def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a Python True or False, got {value!r}.")

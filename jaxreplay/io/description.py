@@ -14,9 +14,8 @@ from jaxreplay.io import structure
 from jaxreplay.io.structure import Json
 from jaxreplay.operations.making import init, init_ring
 from jaxreplay.options import FrameStack, Prioritized, Starts
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.statistics.normalizer import Normalizer
-from jaxreplay.storage import Buffer, Facts, Ranked, Ring
+from jaxreplay.storage import Buffer, Cut, Facts, Ranked, Ring
 
 Saved: TypeAlias = Buffer | Ring | Normalizer
 

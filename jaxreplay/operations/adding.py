@@ -9,9 +9,8 @@ from jaxreplay import storage
 from jaxreplay.aliases import ArrayLike, PyTree
 from jaxreplay.operations.steps import Checked, check_steps
 from jaxreplay.records import Items, Transition
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import after, materialize_on_accelerator
-from jaxreplay.storage import AnyStore, Ranked, Ring, check_store, compiled
+from jaxreplay.storage import AnyStore, Cut, Ranked, Ring, check_store, compiled
 from jaxreplay.views.items import check_count, read_oldest
 
 

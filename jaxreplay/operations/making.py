@@ -109,18 +109,12 @@ def _check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:
 def _check_prioritized(priority: Any) -> Prioritized | None:
     if priority is None:
         return None
-    if not isinstance(priority, Prioritized):
-        raise TypeError(
-            f"priority must be a Prioritized, such as Prioritized(alpha=0.6), got {priority!r}."
-        )
+    scalars.instance("priority", priority, Prioritized, "Prioritized(alpha=0.6)")
     return Prioritized(**{name: scalars.scalar(name, x) for name, x in vars(priority).items()})
 
 
 def _check_frame_stack(frame_stack: Any, obs: PyTree, room: int, num_envs: int) -> None:
-    if not isinstance(frame_stack, FrameStack):
-        raise TypeError(
-            f"frame_stack must be a FrameStack, such as FrameStack(4), got {frame_stack!r}."
-        )
+    scalars.instance("frame_stack", frame_stack, FrameStack, "FrameStack(4)")
     stacked_leaves(frame_stack, obs)  # raises if it does not fit them
     if frame_stack.size > MAX_STEP:
         raise ValueError(f"frame_stack's size {frame_stack.size} is past the limit of 2**29 - 1.")
@@ -132,8 +126,7 @@ def _check_frame_stack(frame_stack: Any, obs: PyTree, room: int, num_envs: int) 
 
 
 def _check_starts(starts: Any, frame_stack: FrameStack | None, room: int, num_envs: int) -> None:
-    if not isinstance(starts, Starts):
-        raise TypeError(f"starts must be a Starts, such as Starts(length=80), got {starts!r}.")
+    scalars.instance("starts", starts, Starts, "Starts(length=80)")
     window = starts.burn_in + starts.length
     if window > room:
         raise ValueError(

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.checks.scalars import is_traced
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import after, materialize
-from jaxreplay.storage import AnyStore, Facts, check_store
+from jaxreplay.storage import AnyStore, Cut, Facts, check_store
 
 Reads = TypeVar("Reads")
 

@@ -13,11 +13,10 @@ from jaxreplay.checks import arrays, casts, scalars, trees
 from jaxreplay.checks.records import as_draw
 from jaxreplay.options import Hindsight
 from jaxreplay.records import Batch, Draw, Index, Transition
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import select
 from jaxreplay.sampling.future import choose_future
 from jaxreplay.sampling.shares import deal_rows
-from jaxreplay.storage import Buffer, Facts, check_store, compiled
+from jaxreplay.storage import Buffer, Cut, Facts, check_store, compiled
 from jaxreplay.views.sequences import read_sequences
 from jaxreplay.views.transitions import check_horizon, read_transitions, sum_steps
 

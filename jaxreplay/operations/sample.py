@@ -9,10 +9,9 @@ import jax
 from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.sampling.draw import Rule, check_rule, draw_by_rule
 from jaxreplay.sampling.split import Split
-from jaxreplay.storage import Buffer, Ring, check_store, compiled
+from jaxreplay.storage import Buffer, Cut, Ring, check_store, compiled
 from jaxreplay.views.items import read_items
 from jaxreplay.views.transitions import check_horizon, read_transitions
 
@@ -38,8 +37,6 @@ def sample(
     key: Key,
     batch_size: BatchSize,
     *,
-    n_step: int = 1,
-    gamma: None = None,
     beta: Scalar = 1.0,
     uniform: bool = False,
     normalize: bool = True,

@@ -8,8 +8,7 @@ from jaxreplay.checks import arrays, trees
 from jaxreplay.checks.records import as_draw
 from jaxreplay.operations.steps import check_priorities
 from jaxreplay.records import Draw, Index
-from jaxreplay.runtime.placement import Cut
-from jaxreplay.storage import AnyStore, Buffer, Facts, check_store, compiled
+from jaxreplay.storage import AnyStore, Buffer, Cut, Facts, check_store, compiled
 
 _set_priorities = compiled(index=Cut.BATCH, priority=Cut.BATCH, returns=Cut.ENVS)(
     storage.set_priorities

@@ -1,5 +1,7 @@
 """The rule that limits where draws may start."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax

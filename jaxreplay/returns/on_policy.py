@@ -1,4 +1,4 @@
-"""Discounted returns and lambda returns."""
+"""Generalized advantages, discounted returns and lambda returns."""
 
 from __future__ import annotations
 
@@ -7,6 +7,48 @@ from jax import Array
 
 from jaxreplay.aliases import ArrayLike, Scalar
 from jaxreplay.returns.backward import Later, estimate
+
+
+def compute_gae(
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    lam: Scalar,
+    valid: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Returns generalized advantages and value targets, both in `reward`'s shape.
+
+        delta[t] = reward[t] + gamma * next_value[t] - value[t]
+        advantage[t] = delta[t] + gamma * lam * advantage[t + 1]
+        target[t] = advantage[t] + value[t]
+
+    Termination drops `next_value[t]`. Either flag, and the end of the arrays, drop
+    `advantage[t + 1]`. What is dropped reaches no result, even if it is NaN.
+
+    Args:
+        reward: `[time, ...]`, with any trailing axes.
+        value: The value of step t's observation.
+        next_value: The value of step t's true next observation, also at an episode's end.
+        terminated: Flags in `reward`'s shape; `[time, envs]` serves `[time, envs, agents]` too.
+        truncated: Like `terminated`; None for no time limits.
+        gamma: The discount, a scalar in [0, 1] that may be traced.
+        lam: The trace decay, likewise.
+        valid: Like `terminated`. Invalid steps give 0, and the step before one bootstraps.
+
+    Example:
+        >>> advantage, target = jrp.compute_gae(
+        ...     reward=[2, 1, 1], value=[1, 2, 10], next_value=[2, 6, 30],
+        ...     terminated=[0, 0, 0], truncated=[0, 1, 0], gamma=0.5, lam=1.0)
+        >>> advantage.tolist(), target.tolist()
+        ([3.0, 2.0, 6.0], [4.0, 4.0, 16.0])
+    """
+    series = {"reward": reward, "value": value, "next_value": next_value}
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    return estimate(_gae, series, flags, fractions)
 
 
 def discounted_return(
@@ -58,6 +100,13 @@ def lambda_return(
     """
     series = {"reward": reward, "next_value": next_value}
     return estimate(_lambda, series, (terminated, truncated, valid), {"gamma": gamma, "lam": lam})
+
+
+def _gae(
+    later: Later, reward: Array, value: Array, next_value: Array, gamma: Array, lam: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    advantage = reward - value + gamma * (next_value + lam * later.value)
+    return advantage, (advantage, advantage + value)
 
 
 def _discounted(

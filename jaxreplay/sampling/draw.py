@@ -11,11 +11,10 @@ from flax import struct
 from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Draw
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.sampling.proportional import draw_proportional
 from jaxreplay.sampling.split import Split, check_split
 from jaxreplay.sampling.uniform import Candidates, draw_uniform
-from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, compiled
+from jaxreplay.storage import Buffer, Cut, Facts, Ring, Store, check_store, compiled
 
 
 def draw(

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Draw
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import materialize
 from jaxreplay.sampling import shuffle
 from jaxreplay.sampling.bits import hashed_below
 from jaxreplay.sampling.split import Split, check_split
 from jaxreplay.sampling.uniform import Candidates
-from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, compiled
+from jaxreplay.storage import Buffer, Cut, Facts, Ring, Store, check_store, compiled
 
 
 def draw_epoch(

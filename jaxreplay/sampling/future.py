@@ -11,9 +11,8 @@ from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.sampling.bits import expand, open_fraction, random_below, set_apart
-from jaxreplay.storage import Buffer, Cursor, Facts, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Cut, Facts, check_store, compiled
 
 _STRATEGIES = ("uniform", "final", "geometric")
 

@@ -11,8 +11,7 @@ from jaxreplay.aliases import Integer
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, Items
-from jaxreplay.runtime.placement import Cut
-from jaxreplay.storage import Buffer, Cursor, Facts, Ranked, Ring, Store, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Cut, Facts, Ranked, Ring, Store, check_store, compiled
 from jaxreplay.views.weights import weights
 
 

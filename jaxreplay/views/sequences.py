@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, Sequence
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import select
-from jaxreplay.storage import MAX_STEP, Buffer, Cursor, after_read, check_store, compiled
+from jaxreplay.storage import MAX_STEP, Buffer, Cursor, Cut, after_read, check_store, compiled
 from jaxreplay.views.weights import weights
 
 # The fields of a `Sequence` that have no time axis.

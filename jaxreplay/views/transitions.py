@@ -11,9 +11,8 @@ from jaxreplay.aliases import Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Batch, Draw, Index
-from jaxreplay.runtime.placement import Cut
 from jaxreplay.runtime.xla import select
-from jaxreplay.storage import Buffer, Cursor, Facts, Store, after_read, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Cut, Facts, Store, after_read, check_store, compiled
 from jaxreplay.views.weights import weights
 
 

@@ -6,12 +6,19 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import jaxreplay as jrp
-from tests import test_assert_in_place as faulty
-from tests import test_in_place as cycles
 from tests.compilers import targets
 from tests.helpers import KEY, size_of, step
 from tests.layouts import laid_out_for
-from tests.test_in_place import EVERYTHING, FULL_WINDOWS, PLAIN, PRIORITIZED, STACKED, prepare
+from tests.operations import test_in_place as cycles
+from tests.operations.test_in_place import (
+    EVERYTHING,
+    FULL_WINDOWS,
+    PLAIN,
+    PRIORITIZED,
+    STACKED,
+    prepare,
+)
+from tests.testing import test_assert_in_place as faulty
 
 on_both = pytest.mark.parametrize("platform", ["gpu", "tpu"])
 

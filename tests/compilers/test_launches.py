@@ -12,7 +12,7 @@ from benchmarks import our_cycles
 from tests.compilers import targets
 from tests.helpers import step
 from tests.layouts import laid_out_for
-from tests.test_in_place import batched, prepare
+from tests.operations.test_in_place import batched, prepare
 
 PRIORITIZED = {"priority": jrp.Prioritized()}
 ATARI = PRIORITIZED | {"frame_stack": jrp.FrameStack(4)}

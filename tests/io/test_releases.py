@@ -54,7 +54,10 @@ def assert_goes_on_alike(name, opened, made_today):
 @pytest.mark.parametrize(
     "layout", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpu", "tpu"))]
 )
-@pytest.mark.parametrize("name", released.VALUES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * x.startswith("rich")) for x in released.VALUES],
+)
 def test_it_opens_in_every_way(folder, name, layout):
     kind, data = name.removesuffix("_from_a_gpu"), (folder / "flax.msgpack").read_bytes()
     with laid_out_for(layout):

@@ -1,5 +1,6 @@
 """The manual is complete and its code runs, and the package works from its wheel."""
 
+import functools
 import os
 import re
 import subprocess
@@ -12,10 +13,19 @@ import jax
 import pytest
 
 import jaxreplay
+from tests.helpers import PLAIN, devices, step
+from tests.layouts import laid_out_for
+from tests.scripts import stack
 
 ROOT = Path(__file__).parents[2]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
-NEED_EXTRAS = ("environments.md", "datasets.md")
+# The other pages are slow.
+MARKS = {
+    "concepts.md": [],
+    "architecture.md": [],
+    "environments.md": pytest.mark.extras,
+    "datasets.md": pytest.mark.extras,
+}
 EXTRAS = [
     "ale_py",
     "brax",
@@ -34,6 +44,7 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_from_the_wheel_without_extras(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
@@ -59,7 +70,7 @@ def test_the_quickstart_runs_from_the_wheel_without_extras(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.extras] * (page.name in NEED_EXTRAS)) for page in PAGES],
+    [pytest.param(page, marks=MARKS.get(page.name, pytest.mark.slow)) for page in PAGES],
     ids=lambda page: page.name,
 )
 def test_a_page_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
@@ -94,3 +105,21 @@ def test_the_readme_links_to_every_page_and_to_no_other():
 def test_the_page_of_algorithms_names_every_example_and_no_other():
     named = re.findall(r"`(\w+\.py)`", (ROOT / "docs/algorithms.md").read_text("utf-8"))
     assert set(named) == {example.name for example in ROOT.glob("examples/*.py")}
+
+
+@pytest.mark.slow
+def test_the_new_sampler_and_view_work_on_any_buffer():
+    page = {}
+    with jax.numpy_dtype_promotion("standard"):
+        exec("\n".join(python_blocks(ROOT / "docs/architecture.md")), page)
+
+        def read(buffer):
+            buffer = jaxreplay.extend(buffer, page["steps"])
+            return page["previous_action"](buffer, page["draw_newest"](buffer).index)
+
+        make = functools.partial(jaxreplay.init, step(0, 0), 4, num_envs=2)
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices(2), "envs"), jax.P("envs"))
+        with laid_out_for("tpu"):
+            rich = make(frame_stack=jaxreplay.FrameStack(2), priority=PLAIN)
+        assert read(rich).tolist() == read(make(device=sharding)).tolist() == [10, 0]
+        assert jax.vmap(read)(stack([make()] * 2)).tolist() == [[10, 0]] * 2

@@ -13,6 +13,7 @@ from tests.scripts import Setup, World, scripts
 
 @pytest.mark.parametrize("starts", [None, jrp.Starts(2)])
 @given(data=st.data())
+@pytest.mark.quick_cases(0)
 def test_an_epoch_sees_the_log_once(starts, data):
     setup = Setup(14, 2, min_episode_length=3)
     world, buffer = World(setup), setup.buffer(starts=starts, priority=PLAIN)

@@ -20,6 +20,7 @@ def ring_of(sizes, priority=None):
     ("sizes", "priority"),
     [((5, 0, 2), None), ((5, 0, 2), PLAIN), ((13, 1), PLAIN), ((40, 90, 7), PLAIN)],
 )
+@pytest.mark.quick_cases(0, 3)
 def test_each_environment_fills_its_block(sizes, priority):
     (ring, masses), envs = ring_of(sizes, priority), len(sizes)
     read = jrp.sample(ring, KEY, (1000, 4 * envs), per_env=True, normalize=False, beta=0.5)

@@ -37,6 +37,7 @@ def test_a_floor_lifts_small_priorities():
 
 @pytest.mark.parametrize(("size", "num_envs"), [(5, 1), (17, 1), (300, 3), (700, 100)])
 @pytest.mark.parametrize("batch_size", [1, 7, 100])
+@pytest.mark.quick_cases(1, 6)
 def test_frequencies(size, num_envs, batch_size):
     priorities = np.random.default_rng(size).integers(0, 6, size)
     drawn = many_batches(with_priorities(priorities, num_envs=num_envs), 20_000, batch_size)
@@ -69,6 +70,7 @@ def test_uniform_ignores_priorities():
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("empty", [True, False])
+@pytest.mark.quick_cases(0)
 def test_no_mass_gives_invalid_rows(empty, normalize):
     buffer = jrp.init(step(0, 0), 40, priority=PLAIN) if empty else with_priorities(np.zeros(40))
     batch = jrp.sample(buffer, KEY, 8, gamma=0.5, normalize=normalize)

@@ -67,6 +67,7 @@ def test_draws_are_uniform_within_a_side(per_env):
 
 
 @pytest.mark.parametrize("cross_episodes", [False, True])
+@pytest.mark.quick_cases(0)
 def test_eligible_starts_are_split_too(cross_episodes):
     buffer = filled(path(0, 12), 8, starts=jrp.Starts(3, cross_episodes=cross_episodes))
     train, validation = (

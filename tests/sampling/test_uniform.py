@@ -25,6 +25,7 @@ def test_a_masked_step_is_never_drawn():
 
 
 @pytest.mark.parametrize("num_envs", [1, 5, 70])
+@pytest.mark.quick_cases(0)
 def test_uniform_over_unequal_environments(num_envs):
     adds = np.arange(9, 9 + num_envs) % 11  # some empty, some wrapped
     buffer = jrp.init(step(0, 0), 7 * num_envs, num_envs=num_envs)

@@ -27,9 +27,9 @@ def assert_same_bits(came, expected):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [(name, "cpu") for name in COMMON]
-    + [pytest.param(name, "tpu", marks=pytest.mark.slow) for name in COMMON + RARE],
+    [(name, "cpu") for name in COMMON] + [(name, "tpu") for name in COMMON + RARE],
 )
+@pytest.mark.quick_cases(0)
 def test_bits_come_back_from_sample_and_load(name, layout, tmp_path):
     values = every_value(jnp.dtype(name))
     ends = np.arange(15) % 5 == 4

@@ -1,5 +1,7 @@
 """Every layout holds what the Python model holds, and a TPU's has the shapes that it needs."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from tests import test_against_model, test_transformations
 from tests.helpers import KEY, PLAIN, contents, size_of, step
 from tests.layouts import LAYOUTS, accelerator_code, laid_out_for
+from tests.operations import test_against_model, test_transformations
 from tests.scripts import Setup, recorded, stack
 
 TPUS = [name for name in LAYOUTS if name.startswith("tpu")]
@@ -21,6 +23,7 @@ def shapes(platform, init, *args, **options):
 
 
 @pytest.mark.parametrize("layout", TPUS)
+@pytest.mark.quick_cases(0)
 def test_reads_match_the_log(layout):
     setup = Setup(280, 2, min_episode_length=9, stack=3, n_step=3, reward_shape=(2,))
     steps, mask, model = recorded(setup, seed=0, steps=400)
@@ -34,28 +37,28 @@ def test_reads_match_the_log(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", TPUS)
+@pytest.mark.parametrize("layout", ["gpu", *TPUS])
 def test_single_steps_and_priorities_match_the_log(layout):
     with laid_out_for(layout), accelerator_code():
         setup = Setup(66, 2, min_episode_length=8, stack=2, n_step=2)
         test_against_model.test_priorities_match_the_log(setup)
 
 
+@functools.cache
+def results_of_every_function(layout):
+    data, keys, gammas = test_transformations.DATA, test_transformations.KEYS, jnp.ones(2) / 2
+    with laid_out_for(layout):
+        return jax.vmap(test_transformations.use_everything)(stack(data), keys, gammas)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", TPUS)
 def test_every_function_gives_what_it_does_on_a_gpus_layout(layout):
-    data, keys, gammas = test_transformations.DATA, test_transformations.KEYS, jnp.ones(2) / 2
-
-    def results(name):
-        with laid_out_for(name):
-            return jax.vmap(lambda *x: test_transformations.use_everything(*x))(
-                stack(data), keys, gammas
-            )
-
-    chex.assert_trees_all_equal(results(layout), results("gpu"))
+    chex.assert_trees_all_equal(results_of_every_function(layout), results_of_every_function("gpu"))
 
 
 @pytest.mark.parametrize("layout", TPUS)
+@pytest.mark.quick_cases(1)
 def test_keys_empty_leaves_and_wide_stacks(layout):
     frames = np.arange(5 * 1100).reshape(5, 100, 11).astype(np.uint8)
     keys = jax.random.split(KEY, (4, 3))

@@ -19,6 +19,7 @@ def test_stacks_stop_at_a_truncation(padding, obs):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
+@pytest.mark.quick_cases(2)
 def test_a_new_episode_starts_a_new_stack(size):
     steps = [*path(1, 4), step(4, 5, terminated=True), *path(6, 8)]
     batch = contents(filled(steps, frame_stack=jrp.FrameStack(size)))
@@ -34,6 +35,7 @@ def test_the_oldest_transition_keeps_its_history():
 
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("axis", [0, 1, -1, -2])
+@pytest.mark.quick_cases(2, 5)
 def test_layout_matches_numpy(axis, concatenate):
     frames = np.arange(4 * 2 * 5).reshape(4, 2, 5)
     stacking = jrp.FrameStack(3, axis, concatenate)
@@ -56,6 +58,7 @@ def test_layout_matches_numpy(axis, concatenate):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_large_frames_which_are_read_another_way(frames, stacks):
     pixels = np.random.default_rng(0).integers(1, 25, (36, 36), np.uint8)
     steps = [*path(1, 3), step(3, 4, truncated=True), step(7, 8)]
@@ -91,6 +94,7 @@ def test_named_leaves(leaves, stacked):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_the_actor_sees_what_the_buffer_returns(frames):
     rng, steps, envs = np.random.default_rng(0), 30, 3
 

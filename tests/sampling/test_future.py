@@ -17,6 +17,7 @@ def goals(buffer, index, **options):
     "setup", [Setup(1, 1), Setup(16, 2), Setup(18, 2, min_episode_length=4, stack=3)], ids=str
 )
 @given(data=st.data())
+@pytest.mark.quick_cases(2)
 def test_goals_match_the_log(setup, data):
     world, buffer, earlier = World(setup), setup.buffer(), []
     for events in data.draw(scripts(setup.num_envs)):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from tests import test_against_model, test_transformations
 from tests.helpers import KEY, PLAIN, contents, step, with_priorities
 from tests.layouts import accelerator_code, laid_out_for
+from tests.operations import test_transformations
 from tests.returns import reference, test_estimators
 from tests.sampling import test_per_env, test_proportional
 
@@ -55,10 +55,6 @@ class TestOnTheCpu:
     @pytest.mark.parametrize(("size", "num_envs"), [(33, 1), (1100, 1), (3400, 100)])
     def test_frequencies(self, size, num_envs):
         test_proportional.test_frequencies(size, num_envs, batch_size=20)
-
-    def test_priorities_match_the_log(self):
-        setup = test_against_model.Setup(66, 2, min_episode_length=8, stack=2, n_step=2)
-        test_against_model.test_priorities_match_the_log(setup)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def assert_in_order(items, lists):
 
 @pytest.mark.parametrize(("room", "envs", "count"), [(1, 1, 1), (3, 2, 2), (20, 3, 3)])
 @given(operations=OPERATIONS, seed=st.integers(0, 100))
+@pytest.mark.quick_cases(1)
 def test_the_ring_matches_deques(room, envs, count, operations, seed):
     ring = jrp.init_ring({"name": 0}, room * envs, num_envs=envs, priority=PLAIN)
     queues, rng = [deque(maxlen=room) for _ in range(envs)], np.random.default_rng(seed)

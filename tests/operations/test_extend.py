@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jaxreplay as jrp
 from tests.helpers import PLAIN, path, pick, step
+from tests.operations.test_against_model import assert_stats_match
 from tests.scripts import Setup, World, scripts, stack
-from tests.test_against_model import assert_stats_match
 
 # Under jit an integer out of range is refused, rather than raising.
 ADD, EXTEND = jax.jit(jrp.add), jax.jit(jrp.extend)

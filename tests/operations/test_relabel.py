@@ -73,6 +73,7 @@ def test_the_share_is_exact_and_spread_evenly(share, counts):
     assert_frequencies(np.bincount(goals.ravel(), minlength=10), chances)
 
 
+@pytest.mark.slow
 def test_priorities_find_their_transitions():
     buffer = walk(goal=9, priority=PLAIN)
     buffer = jrp.update_priorities(buffer, held(buffer), [1, 2, 5])

@@ -73,6 +73,7 @@ def test_huge_priorities_cannot_overflow(huge, alpha):
     chex.assert_tree_all_finite(jrp.draw(buffer, KEY, 64, normalize=False))
 
 
+@pytest.mark.slow
 def test_a_long_run_of_decaying_priorities_does_not_drift():
     size, steps = 3000, 4000
     rng = np.random.default_rng(0)

@@ -142,6 +142,7 @@ def test_a_million_stacked_atari_steps_cost_little_more_than_their_frames(num_en
 
 
 @pytest.mark.parametrize("capacity", [4, 40])
+@pytest.mark.quick_cases(0)
 def test_contents_move_to_another_capacity(capacity):
     setup = Setup(20, 2)
     steps, mask, model = recorded(setup, seed=0, steps=30)
