@@ -40,7 +40,7 @@ class Transition(struct.PyTreeNode):
 class Index(struct.PyTreeNode):
     """Names transitions, not slots: a pytree of arrays with the batch's shape.
 
-    Once its transition is overwritten or cleared, an index is dead and reads as invalid. The
+    Once its transition is no longer held, an index is dead and reads as invalid. The
     fields are private; slice, reshape and join indices with `jax.tree.map`.
     """
 

@@ -56,7 +56,7 @@ def extend(
     priority: ArrayLike | None = None,
     donate: bool = False,
 ) -> AnyStore:
-    """Returns the buffer with many steps added: exactly as by repeated `add`, but in one write.
+    """Returns the buffer with many steps added: exactly as by repeated `add`, but much faster.
 
     Args:
         buffer: From `init`; or from `init_ring`, and then a step is like that ring's example.
@@ -154,6 +154,6 @@ def _push(ring: Ring, step: Checked) -> tuple[Ring, jax.Array]:
 @compiled(returns=(Cut.ENVS, Cut.ENVS_AFTER_TIME), static=("count",))
 def _pop(ring: Ring, count: int) -> tuple[Ring, Items]:
     oldest = materialize_on_accelerator(read_oldest(ring, count, 0))
-    # A push may reuse these slots. Unless it waits for this read, XLA copies the ring.
+    # A push may reuse these slots. Unless it waits for the finished read, XLA copies the ring.
     taken = after(jnp.minimum(Ranked(ring, drawable=False).sizes, count), oldest.data)
     return storage.retire(ring, taken, count), oldest

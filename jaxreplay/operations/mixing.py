@@ -13,7 +13,7 @@ from jaxreplay.aliases import ArrayLike, BatchSize, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import arrays, scalars
 from jaxreplay.records import Batch, Draw, Items, Sequence
 from jaxreplay.runtime.xla import select
-from jaxreplay.sampling.draw import Rule, check_rule, compiled_draw
+from jaxreplay.sampling.draw import Request, check_request, compiled_draw
 from jaxreplay.sampling.shares import deal_rows
 from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, dead_unless
 from jaxreplay.views.items import compiled_items
@@ -75,7 +75,7 @@ def sample_mixed(
     if view is not None and (n_step != 1 or gamma is not None):
         raise ValueError("With view, pass n_step and gamma to the function that it calls instead.")
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    rule = check_rule(buffers[0], shape, beta, uniform, normalize)
+    request = check_request(buffers[0], shape, beta, uniform, normalize)
     checked = _check_shares(shares, len(buffers))
 
     def read(buffer: Store, drawn: Draw, horizon: tuple[int, Any]) -> Batch | Sequence | Items:
@@ -85,7 +85,7 @@ def sample_mixed(
             return compiled_items(buffer, drawn)
         return compiled_transitions(buffer, drawn, *horizon)
 
-    draws, source = _draw_mixed(tuple(buffers), key, shape, rule, checked)
+    draws, source = _draw_mixed(tuple(buffers), key, shape, request, checked)
     return _merge(list(map(read, buffers, draws, horizons)), source), source
 
 
@@ -105,13 +105,13 @@ def _check_shares(shares: Any, count: int) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnames="shape")
 def _draw_mixed(
-    stores: tuple[Store, ...], key: Key, shape: Shape, rule: Rule, given: list[jax.Array]
+    stores: tuple[Store, ...], key: Key, shape: Shape, request: Request, given: list[jax.Array]
 ) -> tuple[list[Draw], jax.Array]:
     """How many rows a buffer gets is not static, so each draws them all and keeps its own."""
     deal_key, *keys = jax.random.split(key, 1 + len(stores))
     # Each through its own compiled call, since the buffers may be sharded differently.
     draws = [
-        compiled_draw(store, key, shape, rule.replace(normalize=False))
+        compiled_draw(store, key, shape, request.replace(normalize=False))
         for store, key in zip(stores, keys, strict=True)
     ]
     shares = jnp.stack([share.astype(jnp.float32) for share in given])
@@ -127,7 +127,7 @@ def _draw_mixed(
         return Draw(dead_unless(valid, each.index), valid, weight, probability)
 
     draws = [own_rows(k, each) for k, each in enumerate(draws)]
-    if rule.normalize:
+    if request.normalize:
         weights = jnp.stack([each.weight for each in draws])
         largest = weights.max(initial=jnp.finfo(jnp.float32).tiny)
         draws = [each.replace(weight=each.weight / largest) for each in draws]

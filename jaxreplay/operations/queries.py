@@ -53,8 +53,8 @@ def can_sample(
     least = scalars.scalar("minimum", minimum)
     if not scalars.is_traced(least):
         least = jnp.uint32(min(math.ceil(least), 2**31))  # a float32 could not hold every size
-    per_env, shards = scalars.switch("per_env", per_env), Facts(buffer).shard_axis(axis_name)
-    return _can_sample(*_held_and_drawable(buffer), least, per_env, shards)
+    per_env, shard_axis = scalars.switch("per_env", per_env), Facts(buffer).shard_axis(axis_name)
+    return _can_sample(*_held_and_drawable(buffer), least, per_env, shard_axis)
 
 
 def stats(buffer: Buffer | Ring) -> Stats:
@@ -75,21 +75,21 @@ def _held_and_drawable(store: Store) -> tuple[jax.Array, jax.Array]:
     return Ranked(store, drawable=False).sizes, Ranked(store, drawable=True).sizes
 
 
-@functools.partial(jax.jit, static_argnames="shards")
-def _size(held: jax.Array, shards: MappedAxis) -> jax.Array:
-    return shards.sum(held.sum(dtype=jnp.int32))
+@functools.partial(jax.jit, static_argnames="shard_axis")
+def _size(held: jax.Array, shard_axis: MappedAxis) -> jax.Array:
+    return shard_axis.sum(held.sum(dtype=jnp.int32))
 
 
-@functools.partial(jax.jit, static_argnames=("per_env", "shards"))
+@functools.partial(jax.jit, static_argnames=("per_env", "shard_axis"))
 def _can_sample(
-    held: jax.Array, drawable: jax.Array, minimum: jax.Array, per_env: bool, shards: MappedAxis
+    held: jax.Array, drawable: jax.Array, minimum: jax.Array, per_env: bool, shard_axis: MappedAxis
 ) -> jax.Array:
     both = jnp.stack([held, drawable])
-    held, drawable = shards.min(both.min(1)) if per_env else shards.sum(both.sum(1))
+    held, drawable = shard_axis.min(both.min(1)) if per_env else shard_axis.sum(both.sum(1))
     wide = jnp.float32 if jnp.issubdtype(minimum.dtype, jnp.floating) else jnp.uint32
     return (drawable > 0) & (held.astype(wide) >= jnp.maximum(minimum, 0).astype(wide))
 
 
-@functools.partial(jax.jit, static_argnames="shards")
-def _stats(held: jax.Array, drawable: jax.Array, counts: Any, shards: MappedAxis) -> Stats:
-    return Stats(sizes=held, starts=drawable, **jax.tree.map(shards.sum, counts.totals()))
+@functools.partial(jax.jit, static_argnames="shard_axis")
+def _stats(held: jax.Array, drawable: jax.Array, counts: Any, shard_axis: MappedAxis) -> Stats:
+    return Stats(sizes=held, starts=drawable, **jax.tree.map(shard_axis.sum, counts.totals()))

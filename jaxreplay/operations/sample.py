@@ -9,7 +9,7 @@ import jax
 from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
-from jaxreplay.sampling.draw import Rule, check_rule, draw_by_rule
+from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.sampling.split import Split
 from jaxreplay.storage import Buffer, Cut, Ring, check_store, compiled
 from jaxreplay.views.items import read_items
@@ -86,15 +86,20 @@ def sample(
     check_store(buffer)
     n_step, gamma = check_horizon(buffer, n_step, gamma)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    rule = check_rule(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
-    return _sample(buffer, key, shape, rule, n_step, gamma)
+    request = check_request(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
+    return _sample(buffer, key, shape, request, n_step, gamma)
 
 
 @compiled(returns=Cut.BATCH, static=("shape", "n_step"))
 def _sample(
-    store: Buffer | Ring, key: Key, shape: Shape, rule: Rule, n_step: int, gamma: jax.Array | None
+    store: Buffer | Ring,
+    key: Key,
+    shape: Shape,
+    request: Request,
+    n_step: int,
+    gamma: jax.Array | None,
 ) -> Batch | Items:
-    drawn = draw_by_rule(store, key, shape, rule)
+    drawn = draw_requested(store, key, shape, request)
     if isinstance(store, Ring):
         return read_items(store, drawn)
     return read_transitions(store, drawn, n_step, gamma)

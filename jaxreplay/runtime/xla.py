@@ -60,15 +60,16 @@ def take(array: jax.Array, at: jax.Array, fused: bool = False) -> jax.Array:
 
     Pass `fused` for runs of adjacent positions, which miss the cache rarely. XLA may then feed the
     gather straight into its user, and spare a pass over memory. Wide entries are always read so.
-    Positions must be in range then; otherwise they are clipped.
+    In those two cases positions must be in range. In any other they are clipped.
     """
     if fused or has_wide_entries(array):
+        # Or a CPU would compute a position again for each element that it copies.
         return array.at[materialize_on_cpu(at)].get(**_IN_RANGE)
     return take_alone(array, at)
 
 
 def take_alone(array: jax.Array, at: jax.Array) -> jax.Array:
-    """`array[at]`, as a gather that a CPU fuses with nothing."""
+    """`array[at]`, between two barriers, so that a CPU fuses it with neither neighbour."""
     entry = array.shape[1:]
     # XLA rewrites other gathers into this form, and would fuse them with the reshapes it adds.
     axes = jax.lax.GatherDimensionNumbers(tuple(range(1, array.ndim + 1)), (), (0,))
@@ -93,6 +94,7 @@ def after_prefetch(tree: PyTree, arrays: list[jax.Array], at: jax.Array) -> PyTr
         return tree
 
     def touch(tree: PyTree) -> PyTree:
+        # Without the barriers, XLA would put the touches back in time-major order, or drop them.
         by_run = materialize(jnp.moveaxis(at, 0, -1))
         firsts = [x.at[by_run, *[0] * (x.ndim - 1)].get(**_IN_RANGE) for x in narrow]
         return after(tree, [materialize(first) for first in firsts])

@@ -61,11 +61,11 @@ def draw(
     """
     check_store(buffer)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    rule = check_rule(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
-    return compiled_draw(buffer, key, shape, rule)
+    request = check_request(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
+    return compiled_draw(buffer, key, shape, request)
 
 
-class Rule(struct.PyTreeNode):
+class Request(struct.PyTreeNode):
     """`draw`'s options, checked."""
 
     beta: jax.Array
@@ -76,7 +76,7 @@ class Rule(struct.PyTreeNode):
     axis_name: AxisName | None = struct.field(pytree_node=False)
 
 
-def check_rule(
+def check_request(
     store: Store,
     shape: Shape,
     beta: Any,
@@ -85,8 +85,8 @@ def check_rule(
     per_env: Any = False,
     split: Any = None,
     axis_name: AxisName | None = None,
-) -> Rule:
-    rule = Rule(
+) -> Request:
+    request = Request(
         scalars.scalar("beta", beta),
         check_split(split),
         scalars.switch("uniform", uniform),
@@ -94,27 +94,29 @@ def check_rule(
         scalars.switch("per_env", per_env),
         axis_name,
     )
-    if rule.per_env:
+    if request.per_env:
         envs = (store.num_envs or 1) * Facts(store).shard_axis(axis_name).size
         if scalars.last_axis(shape) % envs:
             raise ValueError(
                 f"per_env draws as many from each of the {envs} environments, so batch_size's last "
                 f"axis must be a multiple of {envs}, got {shape[0] if len(shape) == 1 else shape}."
             )
-    if split is not None and Facts(store).prioritized and not rule.uniform:
+    if split is not None and Facts(store).prioritized and not request.uniform:
         raise ValueError("A split is drawn uniformly: with priorities, pass uniform=True as well.")
-    return rule
+    return request
 
 
-def draw_by_rule(store: Store, key: Key, shape: Shape, rule: Rule) -> Draw:
+def draw_requested(store: Store, key: Key, shape: Shape, request: Request) -> Draw:
     facts = Facts(store)
-    shards = facts.shard_axis(rule.axis_name)
-    key, shape = shards.own_key(key), shards.own_shape(shape)
-    if facts.prioritized and not rule.uniform:
-        beta = rule.beta.astype(jnp.float32)
-        return draw_proportional(store, key, shape, beta, rule.per_env, rule.normalize, shards)
-    candidates = Candidates(store, rule.split)
-    return draw_uniform(candidates, key, shape, rule.per_env, rule.normalize, shards)
+    shard_axis = facts.shard_axis(request.axis_name)
+    key, shape = shard_axis.own_key(key), shard_axis.own_shape(shape)
+    if facts.prioritized and not request.uniform:
+        beta = request.beta.astype(jnp.float32)
+        return draw_proportional(
+            store, key, shape, beta, request.per_env, request.normalize, shard_axis
+        )
+    candidates = Candidates(store, request.split)
+    return draw_uniform(candidates, key, shape, request.per_env, request.normalize, shard_axis)
 
 
-compiled_draw = compiled(returns=Cut.BATCH, static=("shape",))(draw_by_rule)
+compiled_draw = compiled(returns=Cut.BATCH, static=("shape",))(draw_requested)

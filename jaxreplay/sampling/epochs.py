@@ -84,9 +84,9 @@ def num_batches(
 def _num_batches(
     store: Store, split: Split | None, shape: Shape, axis_name: AxisName | None
 ) -> jax.Array:
-    shards = Facts(store).shard_axis(axis_name)
-    rows = scalars.last_axis(shards.own_shape(shape))
-    return shards.max(-(-Candidates(store, split).total // rows))
+    shard_axis = Facts(store).shard_axis(axis_name)
+    rows = scalars.last_axis(shard_axis.own_shape(shape))
+    return shard_axis.max(-(-Candidates(store, split).total // rows))
 
 
 @compiled(returns=Cut.BATCH, static=("shape", "axis_name"))
@@ -99,8 +99,8 @@ def _draw_epoch(
     shape: Shape,
     axis_name: AxisName | None,
 ) -> Draw:
-    shards, candidates = Facts(store).shard_axis(axis_name), Candidates(store, split)
-    key, shape = shards.own_key(key), shards.own_shape(shape)
+    shard_axis, candidates = Facts(store).shard_axis(axis_name), Candidates(store, split)
+    key, shape = shard_axis.own_key(key), shard_axis.own_shape(shape)
     members, rows = math.prod(shape[:-1]), scalars.last_axis(shape)
     total, row, i = candidates.total, jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)
     # This is `0 <= i * rows + row < total`, in a form that cannot overflow.
@@ -110,9 +110,9 @@ def _draw_epoch(
     number = jax.vmap(lambda each: shuffle.permute(position, jnp.maximum(total, 1), each))(words)
     if bootstrap is not None:
         # A member's resample is never stored: entry `number` of it is a hash of that number.
-        keys = jax.random.split(shards.own_key(bootstrap), members)
+        keys = jax.random.split(shard_axis.own_key(bootstrap), members)
         number = materialize(jax.vmap(hashed_below, (0, 0, None))(keys, number, total))
     valid = jnp.broadcast_to(valid, number.shape).reshape(shape)
     weight = valid.astype(jnp.float32)
-    probability = weight / jnp.maximum(shards.sum(total), 1).astype(jnp.float32)
+    probability = weight / jnp.maximum(shard_axis.sum(total), 1).astype(jnp.float32)
     return Draw(candidates.by_number(number.reshape(shape), valid), valid, weight, probability)

@@ -28,26 +28,26 @@ def draw_proportional(
     beta: jax.Array,
     per_env: bool,
     normalize: bool,
-    shards: MappedAxis,
+    shard_axis: MappedAxis,
 ) -> Draw:
     """Draws as many rows from each *group*: a shard or, with `per_env`, an environment."""
     search = MassSearch(store, per_env)
     index, mass, group = jax.tree.map(lambda x: x.reshape(shape), _draw_rows(search, key, shape))
-    valid, total = mass > 0, shards.sum(search.totals.sum())
+    valid, total = mass > 0, shard_axis.sum(search.totals.sum())
     # (size * probability) ** -beta is (mean mass / mass) ** beta. Normalizing swaps the mean for
     # the batch's least mass, so that nothing overflows on the way.
     if normalize:
-        reference = shards.min(jnp.where(valid, mass, jnp.inf).min())
+        reference = shard_axis.min(jnp.where(valid, mass, jnp.inf).min())
     else:
-        size = shards.sum(Ranked(store, drawable=True).sizes.sum(dtype=jnp.int32))
+        size = shard_axis.sum(Ranked(store, drawable=True).sizes.sum(dtype=jnp.int32))
         reference = total / size.astype(jnp.float32)
     weight, probability = jnp.where(valid, reference / mass, 1) ** beta, mass / total
-    if (groups := search.groups * shards.size) > 1:
+    if (groups := search.groups * shard_axis.size) > 1:
         # A heavy group gets no more rows than a light one, so each of its rows counts for more.
         weight = jnp.where(valid, weight * (search.totals[group] / total * groups), 0)
         probability = mass / search.totals[group] / groups
         if normalize:
-            weight /= jnp.maximum(shards.max(weight.max()), _FLOAT32.tiny)
+            weight /= jnp.maximum(shard_axis.max(weight.max()), _FLOAT32.tiny)
     weight = jnp.minimum(weight, _FLOAT32.max)
     return Draw(index, valid, jnp.where(valid, weight, 0), jnp.where(valid, probability, 0))
 
@@ -55,6 +55,7 @@ def draw_proportional(
 def _draw_rows(search: MassSearch, key: Key, shape: Shape) -> tuple[Index, jax.Array, jax.Array]:
     """Returns each row's transition, its mass and its group, all flat."""
     rows, groups = math.prod(shape), search.groups
+    # A seed of two words for each level of the tree, and one more to rotate the groups.
     strata, seed_words = rows // groups, 2 * (search.depth + (groups > 1))
     # One call for all random words, since each would run Threefry's many rounds.
     words = jax.random.bits(key, (seed_words + shuffle.words_for(strata),), jnp.uint32)

@@ -45,7 +45,7 @@ def draw_uniform(
     shape: Shape,
     per_env: bool,
     normalize: bool,
-    shards: MappedAxis,
+    shard_axis: MappedAxis,
 ) -> Draw:
     """Draws as many rows from each *group*: a shard or, with `per_env`, an environment."""
     # Without these barriers, a CPU would make the random numbers again for each use.
@@ -61,11 +61,14 @@ def draw_uniform(
         number = materialize_on_cpu(random_below(key, shape, candidates.total))
         index = candidates.by_number(number, size > 0)
 
-    valid, size, groups = size > 0, size.astype(jnp.float32), len(sizes) * shards.size
+    valid, size, groups = size > 0, size.astype(jnp.float32), len(sizes) * shard_axis.size
     weight = valid.astype(jnp.float32)
     if groups > 1:
         # A large group gets no more rows than a small one, so each of its rows counts for more.
         sizes = sizes.astype(jnp.float32)
-        reference = shards.max(sizes.max()) if normalize else shards.sum(sizes.sum()) / groups
+        if normalize:
+            reference = shard_axis.max(sizes.max())
+        else:
+            reference = shard_axis.sum(sizes.sum()) / groups
         weight = jnp.where(valid, size / reference, 0)
     return Draw(index, valid, weight, jnp.where(valid, 1 / (size * groups), 0))

@@ -33,13 +33,13 @@ def append(
         return _append_block(store, steps, mask, priority, overwrite) if blocks else store
     length = -(-time // blocks)
 
-    def append_next(block: jax.Array, store: AnyStore) -> AnyStore:
+    def append_next(number: jax.Array, store: AnyStore) -> AnyStore:
         # All blocks have one length. So the last overlaps the one before, and masks the overlap.
-        start = jnp.minimum(block * length, time - length)
+        start = jnp.minimum(number * length, time - length)
         own_steps, own_mask, own_priority = jax.tree.map(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, length), (steps, mask, priority)
         )
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= block * length
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
         return _append_block(store, own_steps, select(is_new, own_mask, False), own_priority, True)
 
     first = vary_with(store, (steps, mask, priority))
@@ -56,5 +56,6 @@ def _append_block(
     if len(mask) > 1:
         # If these are constants, a GPU's compiler takes up to a minute to fold their running sums.
         mask, fits = materialize_on_accelerator((mask, fits))
+    # A priority is often a TD error, and `grad` of the loss must not reach into the tree.
     block = Block(cast(steps, spec), mask & fits, mask & ~fits, jax.lax.stop_gradient(priority))
     return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)

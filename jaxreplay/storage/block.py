@@ -15,17 +15,17 @@ from jaxreplay.runtime.mapped import vary_with
 from jaxreplay.runtime.xla import after, materialize_on_accelerator
 from jaxreplay.storage.parts import running
 from jaxreplay.storage.parts.headers import MAX_STEP, Header, Headers
-from jaxreplay.storage.parts.observations import slots_taken
+from jaxreplay.storage.parts.observations import MOST_SLOTS, slots_taken
 from jaxreplay.storage.parts.streams import MOST_RETIRED, Growth, Slots, Streams
 from jaxreplay.storage.store import Buffer, Facts, Ring
 
 
 class Block(NamedTuple):
-    """Steps to write. All is `[time, num_envs, ...]`, and a masked step has neither flag."""
+    """Steps to write, `[time, num_envs, ...]`. A masked step is neither `kept` nor `refused`."""
 
     steps: PyTree
     kept: jax.Array
-    refused: jax.Array  # the user meant to add it, but it does not fit
+    refused: jax.Array  # an integer is out of its dtype's range, or `push` found the stream full
     priority: jax.Array | None
 
 
@@ -34,15 +34,16 @@ def longest_block(store: Buffer | Ring) -> int:
     room = store._streams.room
     if isinstance(store, Ring):
         return room
-    return min(room - _look_back(store), store._observations.readable // MOST_RETIRED)
+    return min(room - _look_back(store), store._observations.readable // MOST_SLOTS)
 
 
 def write_items(ring: Ring, block: Block) -> Ring:
-    growth, axis = ring._streams.grow(block.kept), Facts(ring).shard_axis()
+    growth, shard_axis = ring._streams.grow(block.kept), Facts(ring).shard_axis()
     return ring.replace(
-        _streams=growth.after,
+        _streams=growth.grown,
         _items=ring._items.write(growth.new, block.steps),
-        _priorities=ring._priorities and ring._priorities.add(growth.new, block.priority, axis),
+        _priorities=ring._priorities
+        and ring._priorities.add(growth.new, block.priority, shard_axis),
         _counts=ring._counts.add(**_events(block, growth)),
     )
 
@@ -50,8 +51,9 @@ def write_items(ring: Ring, block: Block) -> Ring:
 def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     steps, priorities = block.steps, buffer._priorities
     growth, begins, plan = _plan(buffer, block)
-    # Both are `block.kept`. A CPU gains by seeing that it is a constant, as it is without a mask.
-    # An accelerator would spend a kernel on it, and has the plan at hand.
+    # Both branches give `block.kept`. Without a mask that is a constant, which a CPU gains by
+    # seeing. A GPU would spend a kernel on it, so it reads it off the plan. Inside `shard_map`, the
+    # branches need `vary_with` to have one type.
     kept = jax.lax.platform_dependent(
         cpu=lambda: vary_with(block.kept, plan.slot), default=lambda: plan.slot >= 0
     )
@@ -64,7 +66,7 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     observations = buffer._observations.write(steps.obs, steps.next_obs, next_obs_at, begins)
     obs_slot = wrap.backward(plan.next_obs_slot, 1, observations.slots)
     header = Header(obs_slot, plan.step, steps.terminated, steps.truncated, steps.reward)
-    headers = buffer._rows.write_block(new, header, plan.cut_short, plan.step_before)
+    headers = buffer._rows.write_block(new, header, plan.to_truncate, plan.step_before)
 
     # An overwritten slot gets a new mass anyway. An evicted one stays empty, and must lose its own.
     leaving = streams.last_emptied(MOST_RETIRED * len(kept)) if _can_evict(buffer) else None
@@ -77,8 +79,8 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
             # That read headers, and the next add would copy them all unless it waits for it.
             streams = streams.replace(size=after(streams.size, stack_is_full))
     if priorities is not None:
-        axis = Facts(buffer).shard_axis()
-        priorities = priorities.add(new, block.priority, axis, leaving, joining)
+        shard_axis = Facts(buffer).shard_axis()
+        priorities = priorities.add(new, block.priority, shard_axis, leaving, joining)
     return buffer.replace(
         _streams=streams,
         _rows=headers,
@@ -107,7 +109,7 @@ class _Plan(NamedTuple):
     slot: jax.Array  # -1 if it is left out
     next_obs_slot: jax.Array
     step: jax.Array  # its number in its episode
-    cut_short: Slots  # the transition before it, if a break or a refusal now truncates that
+    to_truncate: Slots  # the transition before it, if a break or a refusal now truncates that
     # For each environment:
     step_before: jax.Array  # the number of the newest step before this block
 
@@ -124,19 +126,19 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
     ends = steps.terminated | steps.truncated | refused
     was_running, is_running = running.latest(~ends, kept | refused, buffer._episode_steps > 0)
     begins = observations.find_beginnings(steps.obs, steps.next_obs, kept, was_running)
-    # For one step all that follows is elementwise, so with this barrier a GPU needs one kernel.
+    # Finish the comparison and the read first, or a GPU splits the plan over several kernels.
     begins, evicted = materialize_on_accelerator((begins, _count_unreadable(buffer, kept, begins)))
     breaks, growth = was_running & begins, buffer._streams.grow(kept, evicted)
     step, episode_steps = running.count_since(begins, kept, buffer._episode_steps)
     plan = _Plan(
-        streams=growth.after,
-        # It stops one above the step numbers, so that `step_before` is right even there.
+        streams=growth.grown,
+        # Capped so that `step_before`, which is one less, equals the stored step number.
         episode_steps=jnp.where(is_running, jnp.minimum(episode_steps, MAX_STEP + 1), 0),
         events=_events(block, growth) | {"breaks": breaks.sum(0)},
         slot=jnp.where(kept, growth.new.slot, -1),
         next_obs_slot=observations.next_obs_slots(kept, begins),
         step=jnp.minimum(step, MAX_STEP),
-        cut_short=growth.preceding(breaks | was_running & refused),
+        to_truncate=growth.preceding(breaks | was_running & refused),
         step_before=buffer._episode_steps - 1,
     )
     return growth, begins, materialize_on_accelerator(plan)
@@ -146,6 +148,7 @@ def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
     """What each environment adds to the counts in `stats`."""
     refused, overwritten = block.refused, growth.overwritten
     if block.priority is not None:
+        # The step is kept, but its priority is not.
         refused |= block.kept & ~jnp.isfinite(block.priority)
     evicted = growth.retired_by[-1] - overwritten
     return {"overwritten": overwritten, "evicted": evicted, "refused": refused.sum(0)}
@@ -153,7 +156,7 @@ def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
 
 def _can_evict(buffer: Buffer) -> bool:
     """Whether short episodes can use up the observations' ring before the transitions' is full."""
-    return buffer._observations.readable < MOST_RETIRED * buffer._streams.room
+    return buffer._observations.readable < MOST_SLOTS * buffer._streams.room
 
 
 def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax.Array | None:
@@ -167,7 +170,7 @@ def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax
 
 
 def _start_has_full_stack(buffer: Buffer, headers: Headers, plan: _Plan) -> jax.Array:
-    """Each new step completes the window of one start. Whether that passes `full_stack`."""
+    """For the start whose window each step completes: whether its stack needs no padding."""
     assert buffer._starts is not None
     rule, streams, stack = buffer._starts.rule, buffer._streams, buffer._observations.frame_stack
     if stack is None or not rule.full_stack:
@@ -175,11 +178,12 @@ def _start_has_full_stack(buffer: Buffer, headers: Headers, plan: _Plan) -> jax.
     start_step = plan.step - (rule.length - 1)
     if distance := _look_back(buffer):
         slot = wrap.backward(plan.slot, distance, streams.room)
+        # Or a GPU might repeat this read after the next write, and copy the headers for it.
         start_step = materialize_on_accelerator(headers.read(streams.envs[None], slot).step)
     return start_step >= stack.size - 1
 
 
 def _look_back(buffer: Buffer) -> int:
-    """How far back that start's header must be read, as it may be of an earlier episode; or 0."""
+    """How many slots back a start's step number is read, if it may be of an earlier episode."""
     rule = buffer._starts and buffer._starts.rule
     return rule.length - 1 if rule and rule.full_stack and rule.cross_episodes else 0

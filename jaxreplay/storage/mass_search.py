@@ -69,15 +69,18 @@ def _descend(at: _Interval, masses: jax.Array, fraction: jax.Array) -> _Interval
     ends, fan_out = running_sums(masses), masses.shape[1]
     starts = [jnp.zeros_like(at.low), *ends[:-1]]
     low, high = at.low * ends[-1], at.high * ends[-1]
+    # The point, as a distance. Added to `low`, a narrow interval's would be rounded away.
     past_low = fraction * (high - low)
     # The last child with mass that starts before the point, so rounding cannot pick an empty one.
     child = jnp.zeros_like(at.node)
     for k in range(1, fan_out):
         child = jnp.where((ends[k] > starts[k]) & (starts[k] - low <= past_low), k, child)
-    # Without these three barriers, XLA would repeat this search in every level below.
+    # Without the barriers on `node`, `low` and `high`, a CPU would repeat this search in every
+    # level below. The one at the end does the same for a GPU.
     node = materialize_on_cpu(at.node * fan_out + child)
 
     def of_child(values: Sequence[jax.Array]) -> jax.Array:
+        # This is `child`, taken from `node` so that it is behind the barrier.
         return jax.lax.select_n(node & (fan_out - 1), *values)
 
     start = of_child(starts)

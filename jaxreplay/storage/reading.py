@@ -61,7 +61,7 @@ class Cursor:
     _env: jax.Array  # in a window, this has length 1 along time
     _slot: jax.Array
     _rank: jax.Array
-    _in_runs: bool = False  # see `window`
+    _fused: bool = False  # see `window`
 
     @classmethod
     def at(cls, store: Store, index: Index) -> Self:
@@ -69,24 +69,25 @@ class Cursor:
         env, slot, rank, valid = store._streams.locate(index)
         return cls(valid, store, env, slot, rank)
 
-    def window(self, before: int, length: int, *, in_runs: bool = False) -> Self:
+    def window(self, before: int, length: int, *, fused: bool = False) -> Self:
         """The `before` steps that precede each of these and the `length` from it on.
 
         They lie along a new axis 0, and are valid if they are held, whatever their episode. Pass
-        `in_runs` if observations will be read at every step, for a faster kind of gather.
+        `fused` if observations will be read at every step, as `take` explains.
         """
         streams = self._store._streams
         steps = np.arange(-before, length, dtype=np.int32).reshape(-1, *[1] * self.valid.ndim)
-        # The first step that is not held. With a dead start, that is the window's first.
+        # The first of `steps` that is not held. For a dead index it is `-before`, so none is.
         end = jnp.where(self.valid, streams.size[self._env] - self._rank, -before)
         env, slot, rank, end = (x[None] for x in (self._env, self._slot, self._rank, end))
         if len(steps) > _SHORT_WINDOW:
             # Or XLA would locate the start again for each step of the window.
             env, slot, rank, end = materialize_on_cpu(jnp.stack([env, slot, rank, end]))
         held = (-rank <= steps) & (end > steps)
+        # `%` turns a step back into a long step forward.
         slot = wrap.forward(slot, jnp.asarray(steps % streams.room), streams.room)
         slot = jnp.where(held, slot, streams.room)
-        return type(self)(held, self._store, env, slot, rank + steps, in_runs)
+        return type(self)(held, self._store, env, slot, rank + steps, fused)
 
     def only(self, keep: jax.Array) -> Self:
         """The same transitions, but invalid where `keep` is false."""
@@ -101,8 +102,8 @@ class Cursor:
 
     def header(self) -> Header:
         """Each transition's `reward`, `terminated`, `truncated`, and `step` in its episode."""
-        header = self._store._rows.read(self._env, self._slot, self._in_runs)
-        if not self._in_runs:
+        header = self._store._rows.read(self._env, self._slot, self._fused)
+        if not self._fused:
             return header
         frames = self._store._observations.frames
         return header._replace(obs_slot=frames.prefetched(self._env, header.obs_slot))
@@ -116,13 +117,14 @@ class Cursor:
         observations, slot, step = self._store._observations, header.obs_slot, header.step
         if later is not None:
             slot, step = wrap.forward(slot, later, observations.slots), step + later
-        return observations.read(self._env, slot, step, self.valid, self._in_runs)
+        return observations.read(self._env, slot, step, self.valid, self._fused)
 
     def action(self) -> PyTree:
-        return self._store._action.read(self._env, self._slot, self._in_runs)
+        return self._store._action.read(self._env, self._slot, self._fused)
 
     def extras(self) -> PyTree:
         """Pass them to `after_read`, with any index that the view returns."""
+        # That needs a finished read, or a GPU may repeat it after the write.
         return materialize_on_accelerator(self._store._extras.read(self._env, self._slot))
 
     def as_added(self) -> PyTree:

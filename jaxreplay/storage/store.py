@@ -55,7 +55,7 @@ class Store(struct.PyTreeNode, repr=False):
 class Buffer(Store, repr=False):
     """An immutable replay buffer, made by `init`. All but `capacity` and `num_envs` is private."""
 
-    _rows: Headers
+    _rows: Headers  # called rows in users' checkpoints
     _observations: Observations
     _action: Columns
     _extras: Columns

@@ -70,7 +70,7 @@ def read_sequences(
     buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
 ) -> Sequence:
     start = Cursor.at(buffer, drawn.index)
-    window = start.window(burn_in, length, in_runs=True)
+    window = start.window(burn_in, length, fused=True)
     headers = window.header()
     if not cross_episodes:
         # Two steps k apart share an episode if the later one is at least k steps into its own.

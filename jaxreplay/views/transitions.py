@@ -54,13 +54,14 @@ def check_horizon(store: Store, n_step: Any, gamma: Any) -> tuple[int, Any]:
         gamma = scalars.scalar("gamma", gamma, maximum=1)
     elif n_step > 1:
         raise ValueError(f"n_step={n_step} needs gamma to discount the rewards: pass gamma=0.99.")
-    return min(n_step, Facts(store).room), gamma
+    return min(n_step, Facts(store).room), gamma  # no read is longer than a stream
 
 
 def read_transitions(buffer: Buffer, drawn: Draw, n_step: int, gamma: jax.Array | None) -> Batch:
     start = Cursor.at(buffer, drawn.index)
     ahead = start.window(0, n_step)
     headers, extras = ahead.header(), start.extras()
+    # A break was stored as `truncated`, so the flags stop the sum there too.
     outcome = sum_steps(ahead.valid, headers.reward, headers.terminated, headers.truncated, gamma)
     first = jax.tree.map(lambda leaf: leaf[0], headers)
     return Batch(
@@ -103,5 +104,6 @@ def sum_steps(
         0
     )
     discount = jnp.where(flags["terminated"] | (steps == 0), 0, powers[steps])
+    # A reward with several entries gets a discount for each.
     discount = jax.lax.broadcast_in_dim(discount, reward.shape, range(discount.ndim))
     return {"steps": steps, "reward": reward, "discount": discount, **flags}

@@ -29,7 +29,7 @@ class Natural:
     """`[items, *shape]`. Every packing takes and gives values in their `stored_dtype`."""
 
     spec: jax.ShapeDtypeStruct  # one item, as users see it
-    slots: int
+    slots: int  # of each environment, the blank one included
 
     @property
     def element_spec(self) -> jax.ShapeDtypeStruct:

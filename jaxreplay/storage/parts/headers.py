@@ -56,29 +56,29 @@ class Headers(struct.PyTreeNode):
         return self.replace(words=self.words.write(at, _pack(header)))
 
     def write_block(
-        self, at: Slots, header: Header, cut_short: Slots, step_before: jax.Array
+        self, at: Slots, header: Header, to_truncate: Slots, step_before: jax.Array
     ) -> Self:
-        """Writes new headers, and sets `truncated` in those of `cut_short`, which have no flag yet.
+        """Writes new headers, and sets `truncated` in those `to_truncate`, which lack a flag.
 
         `step_before` is the step number of each environment's newest header before the block.
         """
-        address, cut_address = map(self.words.write_address, (at, cut_short))
+        address, flag_address = map(self.words.write_address, (at, to_truncate))
 
         def in_two_scatters(headers: Self) -> Self:
             headers = headers.replace(words=headers.words.write_at(address, _pack(header)))
             # Adding the bit needs no read of the word, which XLA would copy the array for.
-            flag, word = (jnp.full_like(cut_address, x) for x in (_TRUNCATED, _STATUS))
-            return headers._write_words(cut_address, word, flag, "add")
+            flag, word = (jnp.full_like(flag_address, x) for x in (_TRUNCATED, _STATUS))
+            return headers._write_words(flag_address, word, flag, "add")
 
         def in_one_scatter(headers: Self) -> Self:
-            # This spares an accelerator a kernel. One step can cut short only the header before it,
+            # This spares an accelerator a kernel. One step can truncate only the header before it,
             # whose whole status is known, so that goes along as one more word.
             status = step_before << _STEP_SHIFT | _TRUNCATED
             values = jnp.concatenate([_pack(header), status[None, :, None]], axis=-1)
             word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)
-            is_cut = word == values.shape[-1] - 1
-            both = jnp.where(is_cut, cut_address[..., None], address[..., None])
-            return headers._write_words(both, jnp.where(is_cut, _STATUS, word), values, "set")
+            is_flag = word == values.shape[-1] - 1
+            both = jnp.where(is_flag, flag_address[..., None], address[..., None])
+            return headers._write_words(both, jnp.where(is_flag, _STATUS, word), values, "set")
 
         if len(address) > 1:
             return in_two_scatters(self)

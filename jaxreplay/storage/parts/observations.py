@@ -32,6 +32,8 @@ from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.matching import same_observation
 from jaxreplay.storage.parts.streams import Slots
 
+MOST_SLOTS = 2  # that one step takes: its `next_obs`, and its `obs` if it begins an episode
+
 
 def readable_for(room: int, min_episode_length: int) -> int:
     """The most slots that `room` consecutive transitions take, partial episodes included."""
@@ -54,7 +56,7 @@ def slots_taken(kept: jax.Array, begins: jax.Array) -> jax.Array:
 
 
 class Observations(struct.PyTreeNode):
-    frames: Columns
+    frames: Columns  # every observation, image or not
     newest_slot: jax.Array  # [num_envs]
     # A copy of that slot, to find breaks by. Reading it from the ring just before a write to the
     # ring would make XLA copy all of it.
@@ -102,6 +104,7 @@ class Observations(struct.PyTreeNode):
         if len(begins) == 1:
             # One scatter for both. JAX 0.12.1 compiles a CPU loop into one kernel only if its
             # gathers and scatters span under 1 GiB, and counts the whole array for each.
+            # A longer block is not joined, which would copy all of its observations.
             writes = [jax.tree.map(lambda *both: jnp.concatenate(both), *writes)]
         frames = self.frames
         for slots, items in writes:

@@ -51,7 +51,7 @@ class Priorities(struct.PyTreeNode):
         self,
         new: Slots,
         priority: jax.Array | None,
-        shards: MappedAxis,
+        shard_axis: MappedAxis,
         leaving: Slots | None = None,
         joining: Slots | None = None,
     ) -> Self:
@@ -59,34 +59,37 @@ class Priorities(struct.PyTreeNode):
 
         With a gate, the new masses wait there, and those of the starts `joining` enter the tree.
         """
-        largest, gate, chosen = self.largest, self.gate, self.largest.max()
-        if priority is not None:
+        largest, gate, default = self.largest, self.gate, self.largest.max()
+        if priority is None:
+            priority = jnp.broadcast_to(default, new.slot.shape)
+        else:
             # In place of a NaN or an infinity, a step gets the largest seen before it.
             finite = jnp.isfinite(priority)
-            seen = running.largest(_largest_of(priority, new.used & finite, shards, axis=1))
-            fallback = running.previous(jnp.maximum(seen, chosen), chosen)
-            chosen = jnp.where(finite, priority, fallback[:, None])
+            seen = running.largest(_largest_of(priority, new.used & finite, shard_axis, axis=1))
+            fallback = running.previous(jnp.maximum(seen, default), default)
+            priority = jnp.where(finite, priority, fallback[:, None])
             largest = jnp.maximum(largest, seen[-1])
-        mass = self._mass(jnp.broadcast_to(chosen, new.slot.shape))
+        to_set, mass = new, self._mass(priority)
         if gate is not None:
             assert leaving is not None and joining is not None
-            # The tree's top depends on all earlier reads of the gate. Without this wait for it,
-            # XLA would copy the gate.
+            # The previous write read the gate to compute the tree's top. Waiting for that puts
+            # these writes after the read, or XLA would copy the gate.
             new, left = after((new, leaving), self.tree.top)
             masses = gate.masses.write(new, mass)
             eligible = gate.eligible.write(left, jnp.zeros_like(left.used))
             gate = Gate(masses, eligible.write(joining, joining.used))
-            new, mass = joining, masses.read(joining.envs, joining.slot)
+            to_set, mass = joining, masses.read(joining.envs, joining.slot)
         if leaving is not None:
             nothing = jnp.zeros(leaving.slot.shape, jnp.float32)
-            new, mass = jax.tree.map(lambda *x: jnp.concatenate(x), (new, mass), (leaving, nothing))
+            both = (to_set, mass), (leaving, nothing)
+            to_set, mass = jax.tree.map(lambda *x: jnp.concatenate(x), *both)
         # Only with a gate can a slot both leave and get a new mass.
-        tree = self.tree.set(new, mass, distinct=gate is None)
+        tree = self.tree.set(to_set, mass, distinct=gate is None)
         return self.replace(tree=tree, gate=gate, largest=largest)
 
-    def update(self, at: Slots, priority: jax.Array, shards: MappedAxis) -> Self:
+    def update(self, at: Slots, priority: jax.Array, shard_axis: MappedAxis) -> Self:
         """Of several priorities for one slot, the largest wins."""
-        largest = jnp.maximum(self.largest, _largest_of(priority, at.used, shards))
+        largest = jnp.maximum(self.largest, _largest_of(priority, at.used, shard_axis))
         mass, gate = self._mass(priority), self.gate
         if gate is not None:
             address = after(gate.masses.write_address(at), self.tree.top)  # as in `add`
@@ -110,6 +113,6 @@ class Priorities(struct.PyTreeNode):
 
 
 def _largest_of(
-    priority: jax.Array, used: jax.Array, shards: MappedAxis, axis: int | None = None
+    priority: jax.Array, used: jax.Array, shard_axis: MappedAxis, axis: int | None = None
 ) -> jax.Array:
-    return shards.max(jnp.where(used, jnp.abs(priority), 0).max(axis, initial=0))
+    return shard_axis.max(jnp.where(used, jnp.abs(priority), 0).max(axis, initial=0))

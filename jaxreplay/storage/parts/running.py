@@ -17,7 +17,7 @@ def count(flags: jax.Array) -> jax.Array:
     return ones if len(ones) == 1 else jax.lax.cumsum(ones)
 
 
-def remaining(flags: jax.Array) -> jax.Array:
+def count_from(flags: jax.Array) -> jax.Array:
     """How many flags are set from each step on, itself included."""
     through = count(flags)
     return through[-1:] - through + flags.astype(jnp.int32)

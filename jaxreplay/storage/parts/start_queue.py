@@ -73,7 +73,7 @@ class StartQueue(struct.PyTreeNode):
         lost = leaving.used.sum(0, jnp.int32) + (eligible & ~stays).sum(0, jnp.int32)
         joined = self.streams.grow(eligible, lost[None])
         queue = self.replace(
-            streams=joined.after,
+            streams=joined.grown,
             slots=self.slots and self.slots.write(joined.new, slot),
             newest=running.latest(slot, eligible, self.newest)[1],
             phase=last_phase % rule.period,

@@ -143,20 +143,20 @@ class Streams(struct.PyTreeNode):
         retired = jnp.maximum(
             self.size[None] - self.room + added, 0 if evicted is None else evicted
         )
-        after = self.retire(retired[-1])
-        after = after.replace(size=after.size + added[-1])
+        grown = self.retire(retired[-1])
+        grown = grown.replace(size=grown.size + added[-1])
         # Counted back from the new head, and not on from the old one, so that the slots depend on
         # `evicted`. That was read from the headers, which XLA would copy if it could write first.
-        head = wrap.forward(after.tail, after.size, self.room)
-        slot = wrap.backward(head[None], running.remaining(kept), self.room)
-        return Growth(self, after, Slots(slot, kept), added, retired)
+        head = wrap.forward(grown.tail, grown.size, self.room)
+        slot = wrap.backward(head[None], running.count_from(kept), self.room)
+        return Growth(self, grown, Slots(slot, kept), added, retired)
 
 
 class Growth(NamedTuple):
     """What a block of steps does to the streams. Arrays are `[time, num_envs]`."""
 
     before: Streams
-    after: Streams
+    grown: Streams
     new: Slots
     added_by: jax.Array  # how many so far, up to and including each step
     retired_by: jax.Array  # likewise
@@ -174,5 +174,5 @@ class Growth(NamedTuple):
 
     def preceding(self, steps: jax.Array) -> Slots:
         """For each flagged step, the transition before it, unless the block overwrites that."""
-        room, later = self.before.room, running.remaining(self.new.used)
+        room, later = self.before.room, running.count_from(self.new.used)
         return Slots(wrap.backward(self.new.slot, 1, room), steps & (later < room))

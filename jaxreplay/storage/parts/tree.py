@@ -47,15 +47,15 @@ class SumTree(struct.PyTreeNode):
         Knowing that the slots are `distinct` spares a scatter.
         """
         leaf = jnp.where(at.used, at.envs * self.leaves_per_env + at.slot, -1).ravel()
-        # The top depends on the last write's reads of every level. Without this wait for it, XLA
-        # would copy them.
+        # The previous `set` read every level to compute `top`. Waiting for `top` puts this write
+        # after those reads, or XLA would copy each level.
         node, mass = after(leaf, self.top), mass.ravel()
         write = put if distinct else put_largest
         levels = []
         for level, packing in zip(self.levels, self.packings, strict=True):
             node, child = self._parent(node)  # -1 stays -1, so its writes are dropped
             levels.append(write(level, packing.locate(node, child), mass))
-            # Rows with one parent all compute the same sum, so from here on any may win.
+            # Leaves that share a parent all compute the same sum, so from here on any may win.
             write, mass = put, running_sums(packing.read(levels[-1], node))[-1]
         return self.replace(levels=tuple(levels), top=write(self.top, node, mass))
 
@@ -65,9 +65,9 @@ class SumTree(struct.PyTreeNode):
             return self.top[leaf]
         return self.levels[0][self.packings[0].locate(*self._parent(leaf))]
 
-    def children(self, level: int, node: jax.Array) -> jax.Array:
-        """The masses, `[nodes, fan_out]`, of these nodes' children, from `levels[level]`."""
-        return self.packings[level].read(self.levels[level], node)
+    def children(self, height: int, node: jax.Array) -> jax.Array:
+        """The masses, `[nodes, fan_out]`, of these nodes' children, from `levels[height]`."""
+        return self.packings[height].read(self.levels[height], node)
 
     def upper_levels(self, roots: int) -> list[jax.Array]:
         """Sums the top up to `roots` roots, which divide the environments evenly among them.
