@@ -54,6 +54,14 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
                 item.add_marker(pytest.mark.filterwarnings(f"ignore:{warning}"))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _programs_released(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Each compiled kernel maps memory, and XLA crashes at Linux's limit on such mappings."""
+    yield
+    if any(item.get_closest_marker("slow") for item in request.session.items):
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def _other_libraries(request: pytest.FixtureRequest) -> Iterator[None]:
     """Keeps datasets in a folder of the test's own, and allows the promotion that others need."""

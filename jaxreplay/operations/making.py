@@ -62,8 +62,8 @@ def init(
         min_episode_length = 1 if frame_stack is None and arrays.size_of(spec.obs) < 1024 else 16
     shortest = scalars.whole_number("min_episode_length", min_episode_length)
     priority = _check_prioritized(priority)
-    return storage.empty_buffer(
-        spec, num_envs, room, priority, device, shortest, frame_stack, starts
+    return storage.empty(
+        Buffer, spec, num_envs, room, priority, device, shortest, frame_stack, starts
     )
 
 
@@ -97,7 +97,7 @@ def init_ring(
     if not jax.tree.leaves(spec):
         raise ValueError(f"example must hold at least one array, got {example!r}.")
     num_envs, room = _check_capacity(capacity, num_envs)
-    return storage.empty_ring(spec, num_envs, room, _check_prioritized(priority), device)
+    return storage.empty(Ring, spec, num_envs, room, _check_prioritized(priority), device)
 
 
 def _check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:

@@ -93,6 +93,7 @@ class ShardedFunction:
         self._names = [*inspect.signature(function).parameters][1:]
         self._cuts = {x: cuts.get(x, Cut.NOWHERE) for x in self._names if x not in static}
 
+        # `fixed` has the static arguments, as pairs of name and value, and `traced` the others.
         def on_shards(store: Any, shards: Shards, batch: Shape, fixed: Any, traced: Any) -> Any:
             def one_shard(store: Any, own: dict[str, Any]) -> Any:
                 return function(store, **own, **dict(fixed))

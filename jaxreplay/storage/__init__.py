@@ -15,7 +15,7 @@ from jaxreplay.storage.reading import Cursor, Ranked, after_read, dead_unless
 from jaxreplay.storage.mass_search import MassSearch
 
 # For writes
-from jaxreplay.storage.allocating import empty_buffer, empty_ring
+from jaxreplay.storage.allocating import empty
 from jaxreplay.storage.appending import append
 from jaxreplay.storage.changing import clear, retire, set_extras, set_priorities
 

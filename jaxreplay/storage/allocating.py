@@ -1,6 +1,6 @@
 """Making an empty store, for checked arguments."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks.scalars import INT32_MAX
 from jaxreplay.options import FrameStack, Prioritized, Starts
-from jaxreplay.records import Transition
 from jaxreplay.runtime.placement import check_device, make_on, platform_of
 from jaxreplay.storage.layout import marks
 from jaxreplay.storage.layout.platforms import Layout, leaves_for
@@ -20,100 +19,64 @@ from jaxreplay.storage.parts.observations import Observations, readable_for, slo
 from jaxreplay.storage.parts.priorities import Priorities
 from jaxreplay.storage.parts.start_queue import StartQueue
 from jaxreplay.storage.parts.streams import Streams
-from jaxreplay.storage.store import Buffer, Ring
+from jaxreplay.storage.store import AnyStore, Buffer
 
 
-def empty_buffer(
-    spec: Transition,
-    num_envs: int | None,
-    room: int,
-    priority: Prioritized | None,
-    device: Device | None,
-    min_episode_length: int,
-    frame_stack: FrameStack | None,
-    starts: Starts | None,
-) -> Buffer:
-    """A buffer in which each environment has `room` for that many transitions."""
-    shard, readable = _Shard(num_envs, room, device), readable_for(room, min_episode_length)
-    envs, layout = shard.envs, shard.layout
-    advice = "Lower capacity, or raise min_episode_length."
-    shard.check_addressable(slots_for(readable, frame_stack) + 1, "{:,} observation slots", advice)
-
-    def buffer(**shared: Any) -> Buffer:
-        return Buffer(
-            **shared,
-            _rows=Headers.empty(spec.reward, envs, room, layout),
-            _observations=Observations.empty(spec.obs, envs, readable, frame_stack, layout),
-            _action=Columns.empty(spec.action, envs, room, layout),
-            _extras=Columns.empty(spec.extras, envs, room, layout),
-            _episode_steps=jnp.zeros(envs, jnp.int32),
-        )
-
-    return shard.allocate(buffer, spec, (readable, frame_stack, starts), priority, starts)
-
-
-def empty_ring(
+def empty(
+    kind: type[AnyStore],
     spec: PyTree,
     num_envs: int | None,
     room: int,
     priority: Prioritized | None,
     device: Device | None,
-) -> Ring:
-    shard = _Shard(num_envs, room, device)
-    shard.check_addressable(room + 1, "{:,} slots")
+    min_episode_length: int = 1,
+    frame_stack: FrameStack | None = None,
+    starts: Starts | None = None,
+) -> AnyStore:
+    """A store in which each environment has that much `room`. The last three are a buffer's."""
+    all_envs, readable = num_envs or 1, readable_for(room, min_episode_length)
+    has_episodes = issubclass(kind, Buffer)
+    shards = check_device(device, num_envs, room * all_envs)
+    envs = all_envs // (shards.count if shards else 1)  # on one device
+    layout = Layout.for_platform(platform_of(device), room)
 
-    def ring(**shared: Any) -> Ring:
-        return Ring(**shared, _items=Columns.empty(spec, shard.envs, room, shard.layout))
-
-    return shard.allocate(ring, spec, (), priority, None)
-
-
-class _Shard:
-    """The part of a new store that one device holds, which is all of it unless it is sharded."""
-
-    def __init__(self, num_envs: int | None, room: int, device: Device | None) -> None:
-        self._num_envs, self._room, self._device = num_envs, room, device
-        self._capacity = room * (num_envs or 1)
-        self._shards = check_device(device, num_envs, self._capacity)
-        self.envs = (num_envs or 1) // (self._shards.count if self._shards else 1)
-        self.layout = Layout.for_platform(platform_of(device), room)
-
-    def check_addressable(self, per_env: int, what: str, advice: str = "Lower capacity.") -> None:
-        if per_env * self.envs > INT32_MAX:
+    def check_addressable(per_env: int, what: str, advice: str = "") -> None:
+        if per_env * envs > INT32_MAX:
             raise ValueError(
-                f"capacity {self._capacity:,} needs {what.format(per_env * self.envs)}, and an "
-                f"int32 index can address 2**31 - 1. {advice}"
+                f"capacity {room * all_envs:,} needs {what.format(per_env * envs)}, and an int32 "
+                f"index can address 2**31 - 1. Lower capacity{advice}."
             )
 
-    def allocate(
-        self,
-        finish: Callable[..., Any],
-        spec: PyTree,
-        options: tuple[Any, ...],
-        priority: Prioritized | None,
-        starts: Starts | None,
-    ) -> Any:
-        """Makes the fields that buffers and rings share, and has `finish` add the others."""
-        envs, room, layout, shards = self.envs, self._room, self.layout, self._shards
-        if priority is not None:
-            leaves, _ = leaves_for(room, layout.fan_out)
-            self.check_addressable(leaves, "a priority tree of {:,} leaves")
-        mark = marks.make(layout, spec, self._num_envs or 1, room, priority is not None, options)
+    if has_episodes:
+        slots = slots_for(readable, frame_stack) + 1
+        check_addressable(slots, "{:,} observation slots", ", or raise min_episode_length")
+    check_addressable(room + 1, "{:,} slots")
+    if priority is not None:
+        check_addressable(leaves_for(room, layout.fan_out)[0], "a priority tree of {:,} leaves")
+    options = (readable, frame_stack, starts) if has_episodes else ()
+    mark = marks.make(layout, spec, all_envs, room, priority is not None, options)
 
-        def make(priority: Prioritized | None) -> Any:
-            first_env = jax.lax.axis_index(shards.axis_name) * envs if shards else None
-            queue = starts and StartQueue.empty(
-                starts, Streams.empty(envs, room, first_env), layout
-            )
-            return finish(
-                _streams=Streams.empty(envs, room, first_env),
-                _counts=Counts.zeros(envs),
-                _priorities=priority
-                and Priorities.empty(priority, envs, room, layout, bool(starts)),
-                _starts=queue,
-                _layout={mark: jnp.zeros(envs, bool)},
-                _has_env_axis=self._num_envs is not None,
-                _shards=shards,
-            )
+    def one_shard(priority: Prioritized | None) -> AnyStore:
+        first_env = jax.lax.axis_index(shards.axis_name) * envs if shards else None
+        streams = functools.partial(Streams.empty, envs, room, first_env)
+        columns = functools.partial(Columns.empty, num_envs=envs, slots=room, layout=layout)
+        parts: dict[str, Any] = {
+            "_streams": streams(),
+            "_counts": Counts.zeros(envs),
+            "_priorities": priority and Priorities.empty(priority, envs, room, layout, starts),
+            "_starts": starts and StartQueue.empty(starts, streams(), layout),
+            "_layout": {mark: jnp.zeros(envs, bool)},
+        }
+        if has_episodes:
+            parts |= {
+                "_rows": Headers.empty(spec.reward, envs, room, layout),
+                "_observations": Observations.empty(spec.obs, envs, readable, frame_stack, layout),
+                "_action": columns(spec.action),
+                "_extras": columns(spec.extras),
+                "_episode_steps": jnp.zeros(envs, jnp.int32),
+            }
+        else:
+            parts["_items"] = columns(spec)
+        return kind(**parts, _has_env_axis=num_envs is not None, _shards=shards)
 
-        return make_on(self._device, make, priority)
+    return make_on(device, one_shard, priority)

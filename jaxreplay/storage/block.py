@@ -39,11 +39,11 @@ def longest_block(store: Buffer | Ring) -> int:
 
 def write_items(ring: Ring, block: Block) -> Ring:
     growth, shard_axis = ring._streams.grow(block.kept), Facts(ring).shard_axis()
+    priorities = ring._priorities
     return ring.replace(
         _streams=growth.grown,
         _items=ring._items.write(growth.new, block.steps),
-        _priorities=ring._priorities
-        and ring._priorities.add(growth.new, block.priority, shard_axis),
+        _priorities=priorities and priorities.add(growth.new, block.priority, shard_axis),
         _counts=ring._counts.add(**_events(block, growth)),
     )
 
@@ -57,12 +57,9 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     kept = jax.lax.platform_dependent(
         cpu=lambda: vary_with(block.kept, plan.slot), default=lambda: plan.slot >= 0
     )
-    streams, new, next_obs_at = (
-        plan.streams,
-        Slots(plan.slot, kept),
-        Slots(plan.next_obs_slot, kept),
-    )
+    streams, new = plan.streams, Slots(plan.slot, kept)
 
+    next_obs_at = Slots(plan.next_obs_slot, kept)
     observations = buffer._observations.write(steps.obs, steps.next_obs, next_obs_at, begins)
     obs_slot = wrap.backward(plan.next_obs_slot, 1, observations.slots)
     header = Header(obs_slot, plan.step, steps.terminated, steps.truncated, steps.reward)
@@ -116,12 +113,7 @@ class _Plan(NamedTuple):
 
 def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
     """Returns how the streams grow, which steps begin an episode, and the plan."""
-    steps, kept, refused, observations = (
-        block.steps,
-        block.kept,
-        block.refused,
-        buffer._observations,
-    )
+    (steps, kept, refused, _), observations = block, buffer._observations
     # A refused step leaves a gap, so it ends its episode as a flag does.
     ends = steps.terminated | steps.truncated | refused
     was_running, is_running = running.latest(~ends, kept | refused, buffer._episode_steps > 0)

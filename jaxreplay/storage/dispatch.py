@@ -27,10 +27,8 @@ def compiled(
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        jitted, sharded = (
-            jit_both_ways(function, static),
-            ShardedFunction(function, static, cuts, returns),
-        )
+        jitted = jit_both_ways(function, static)
+        sharded = ShardedFunction(function, static, cuts, returns)
 
         def call(store: Store, *args: Any, donate: bool = False) -> Result:
             donate, shards = switch("donate", donate), store._shards

@@ -107,13 +107,9 @@ class Facts:
         store = self._store
         if not self.has_episodes:
             return store._items.spec
-        obs, action, extras = (
-            store._observations.frames.spec,
-            store._action.spec,
-            store._extras.spec,
-        )
+        obs, action = store._observations.frames.spec, store._action.spec
         flag = jax.ShapeDtypeStruct((), bool)
-        return Transition(obs, action, store._rows.reward_spec, flag, flag, obs, extras)
+        return Transition(obs, action, store._rows.reward_spec, flag, flag, obs, store._extras.spec)
 
     @property
     def min_episode_length(self) -> int:

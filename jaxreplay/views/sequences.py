@@ -74,10 +74,8 @@ def read_sequences(
     headers = window.header()
     if not cross_episodes:
         # Two steps k apart share an episode if the later one is at least k steps into its own.
-        time, step = (
-            jax.lax.broadcasted_iota(jnp.int32, window.valid.shape, 0) - burn_in,
-            headers.step,
-        )
+        time = jax.lax.broadcasted_iota(jnp.int32, window.valid.shape, 0) - burn_in
+        step = headers.step
         window = window.only(jnp.where(time < 0, step[burn_in][None] >= -time, step >= time))
     valid, extras = window.valid, window.extras()
     return Sequence(

@@ -44,7 +44,7 @@ def first_item(path):
 def test_a_killed_save_loses_nothing(tmp_path):
     """A process that is stopped leaves the files of one that is killed there, and can go on."""
     code = """
-jrp.io.exporting.PART_BYTES = 2**14
+jrp.io.groups.PART_BYTES = 2**14
 for n in itertools.count():
     jrp.save(sys.argv[1], ring(n))
     print(n, flush=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.options import Prioritized
+from jaxreplay.options import Prioritized, Starts
 from jaxreplay.runtime.mapped import MappedAxis
 from jaxreplay.runtime.xla import after, put_largest
 from jaxreplay.storage.layout.platforms import Layout
@@ -33,16 +33,15 @@ class Priorities(struct.PyTreeNode):
 
     @classmethod
     def empty(
-        cls, options: Prioritized, num_envs: int, room: int, layout: Layout, gated: bool
+        cls, options: Prioritized, num_envs: int, room: int, layout: Layout, starts: Starts | None
     ) -> Self:
         values = options.alpha, options.epsilon, options.floor
         row = jnp.stack([jnp.asarray(value).astype(jnp.float32) for value in values])
         specs = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
+        gate = Gate(*(Columns.empty(x, num_envs, room, layout) for x in specs)) if starts else None
         return cls(
             tree=SumTree.zeros(num_envs, room, layout),
-            gate=Gate(*(Columns.empty(x, num_envs, room, layout) for x in specs))
-            if gated
-            else None,
+            gate=gate,
             largest=jnp.ones(num_envs, jnp.float32),
             options=jnp.tile(row, (num_envs, 1)),
         )
