@@ -55,11 +55,11 @@ $(BIN)/pip $(COMPILERS)/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
 
 $(COMPILERS)/has-compilers: pyproject.toml tests/compilers/requirements.txt | $(COMPILERS)/bin/pip
-	$(COMPILERS)/bin/python -m pip install --quiet --no-compile --editable ".[test]" \
+	$(COMPILERS)/bin/python -m pip install --quiet --editable ".[test]" \
 		--requirement tests/compilers/requirements.txt
 	@touch $@
 
