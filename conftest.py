@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 @pytest.fixture(autouse=True, scope="module")
 def _programs_released(request: pytest.FixtureRequest) -> Iterator[None]:
-    """Each compiled kernel maps memory, and XLA crashes at Linux's limit on such mappings."""
+    """Each compiled kernel maps memory, and a long run could reach Linux's limit on mappings."""
     yield
     if any(item.get_closest_marker("slow") for item in request.session.items):
         jax.clear_caches()

@@ -41,7 +41,8 @@ class Index(struct.PyTreeNode):
     """Names transitions, not slots: a pytree of arrays with the batch's shape.
 
     Once its transition is no longer held, an index is dead and reads as invalid. The
-    fields are private; slice, reshape and join indices with `jax.tree.map`.
+    fields are private; slice, reshape and join indices with `jax.tree.map`. `==` and `!=` say
+    for each row whether two indices of one shape name the same transition, or both name none.
     """
 
     _env: jax.Array
@@ -52,6 +53,17 @@ class Index(struct.PyTreeNode):
     def shape(self) -> tuple[int, ...]:
         """The shape of the batch that this index names."""
         return self._slot.shape
+
+    def __eq__(self, other: object) -> jax.Array:  # type: ignore[override]
+        if not isinstance(other, Index):
+            return NotImplemented
+        if self.shape != other.shape and self.shape and other.shape:
+            raise ValueError(f"Indices of shapes {self.shape} and {other.shape} do not compare.")
+        same_place = (self._env == other._env) & (self._lap == other._lap)
+        return (self._slot == other._slot) & (same_place | (self._slot < 0))
+
+    def __ne__(self, other: object) -> jax.Array:  # type: ignore[override]
+        return ~(self == other) if isinstance(other, Index) else NotImplemented
 
 
 class Draw(struct.PyTreeNode):

@@ -39,9 +39,9 @@ def can_sample(
 ) -> jax.Array:
     """Returns whether the buffer holds at least `minimum` transitions, and one may be drawn.
 
-    `minimum` is a scalar and may be traced. With `per_env`, both must be true of every
-    environment, so that a `per_env` draw has no invalid row. The result is a boolean scalar.
-    `axis_name` is as in `size`.
+    With priorities, one whose mass is 0 cannot be drawn. `minimum` is a scalar and may be traced.
+    With `per_env`, both must be true of every environment, so that a `per_env` draw has no invalid
+    row. The result is a boolean scalar. `axis_name` is as in `size`.
 
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)
@@ -53,8 +53,9 @@ def can_sample(
     least = scalars.scalar("minimum", minimum)
     if not scalars.is_traced(least):
         least = jnp.uint32(min(math.ceil(least), 2**31))  # a float32 could not hold every size
-    per_env, shard_axis = scalars.switch("per_env", per_env), Facts(buffer).shard_axis(axis_name)
-    return _can_sample(*_held_and_drawable(buffer), least, per_env, shard_axis)
+    facts, per_env = Facts(buffer), scalars.switch("per_env", per_env)
+    sizes = _held_and_drawable(buffer)
+    return _can_sample(*sizes, facts.masses(), least, per_env, facts.shard_axis(axis_name))
 
 
 def stats(buffer: Buffer | Ring) -> Stats:
@@ -82,8 +83,15 @@ def _size(held: jax.Array, shard_axis: MappedAxis) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("per_env", "shard_axis"))
 def _can_sample(
-    held: jax.Array, drawable: jax.Array, minimum: jax.Array, per_env: bool, shard_axis: MappedAxis
+    held: jax.Array,
+    drawable: jax.Array,
+    masses: jax.Array | None,
+    minimum: jax.Array,
+    per_env: bool,
+    shard_axis: MappedAxis,
 ) -> jax.Array:
+    if masses is not None:
+        drawable = jnp.where((masses.reshape(len(held), -1) > 0).any(1), drawable, 0)
     both = jnp.stack([held, drawable])
     held, drawable = shard_axis.min(both.min(1)) if per_env else shard_axis.sum(both.sum(1))
     wide = jnp.float32 if jnp.issubdtype(minimum.dtype, jnp.floating) else jnp.uint32

@@ -174,6 +174,10 @@ def move_beside(array: Any, tree: PyTree) -> PyTree:
     return jax.tree.map(move, tree)
 
 
+def was_donated(leaf: Any) -> bool:
+    return not is_traced(leaf) and isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
 def placed_like(like: PyTree, values: PyTree) -> PyTree:
     """Gives NumPy `values` the shapes, dtypes and devices of `like`."""
 

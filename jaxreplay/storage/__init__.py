@@ -20,6 +20,7 @@ from jaxreplay.storage.appending import append
 from jaxreplay.storage.changing import clear, retire, set_extras, set_priorities
 
 # For checkpoints
+from jaxreplay.storage.store import check_not_donated
 from jaxreplay.storage.saving.exporting import export_rows, export_streams
 from jaxreplay.storage.saving.importing import import_rows, import_streams
 from jaxreplay.storage.saving.repacking import from_raw_state, has_layout_of

@@ -16,7 +16,7 @@ from jaxreplay.aliases import AxisName, PyTree, Shape
 from jaxreplay.options import FrameStack, Starts
 from jaxreplay.records import Transition
 from jaxreplay.runtime.mapped import MappedAxis
-from jaxreplay.runtime.placement import Shards
+from jaxreplay.runtime.placement import Shards, was_donated
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import Counts
 from jaxreplay.storage.parts.headers import Headers
@@ -81,9 +81,20 @@ def check_store(value: Any, kind: type[Store] = Store) -> None:
         expected = " or ".join(text for each, text in made.items() if issubclass(each, kind))
         hint = "" if isinstance(value, Store) else f" The {name} is the first argument."
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
+    check_not_donated(value)
     if vmapped := value._streams.size.shape[:-1]:
         raise ValueError(
             f"buffer is a stack of buffers, of shape {vmapped}. Call this function under jax.vmap."
+        )
+
+
+def check_not_donated(store: Store) -> None:
+    if was_donated(store._streams.size):
+        name = type(store).__name__.lower()
+        raise RuntimeError(
+            f"This {name} was donated, to a call with donate=True or to a jitted function, and its "
+            f"arrays have been deleted. Assign that call's result, and go on with it: "
+            f"{name} = jaxreplay.add({name}, ..., donate=True)."
         )
 
 
@@ -117,6 +128,11 @@ class Facts:
         return min_episode_length_for(self.room, self._store._observations.readable)
 
     @property
+    def observation_slots(self) -> int:
+        """How many observations each environment of a buffer can hold."""
+        return self._store._observations.slots
+
+    @property
     def vmapped_shape(self) -> Shape:
         """The leading axes that `vmap` gave it."""
         return self._store._streams.size.shape[:-1]
@@ -132,6 +148,10 @@ class Facts:
     def counts(self) -> Counts:
         """Of the events in `stats`. Their `totals()` are by name."""
         return self._store._counts
+
+    def masses(self) -> jax.Array | None:
+        """With priorities: a few sums of mass for each environment in turn, which cover it all."""
+        return self._store._priorities and self._store._priorities.tree.top
 
     def large_arrays(self) -> dict[str, PyTree]:
         """The arrays that grow with capacity, under the names that users know them by."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.checks.scalars import is_traced
+from jaxreplay.runtime.placement import was_donated
+from jaxreplay.storage.parts.counts import EVENTS, Counts
 
 _MOST_FIELDS = 12
 
@@ -37,6 +39,11 @@ def summarize(store: Any, sizes: Any, facts_of: Callable[[Any], Any]) -> str:
     lines = [f"{name}({', '.join(filter(None, heading))})", *_fields(facts)]
     if any(options):
         lines.append(f"with {', '.join(filter(None, options))}")
+    if facts.has_episodes and (evicted := _evicted(facts.counts())):
+        lines.append(
+            f"evicts early: {evicted:,} transitions so far, as episodes are short. To fill it, "
+            f"pass a lower min_episode_length to init; 1 always does"
+        )
     return "\n  ".join(lines)
 
 
@@ -44,15 +51,23 @@ def _is_array_after(axes: tuple[int, ...], leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and leaf.ndim > len(axes) and leaf.shape[: len(axes)] == axes
 
 
+def _is_readable(array: Any) -> bool:
+    if isinstance(array, jax.Array) and not is_traced(array):
+        return not array.is_deleted() and array.is_fully_addressable
+    return isinstance(array, np.ndarray)
+
+
 def _held(sizes: Any) -> str:
-    if isinstance(sizes, jax.Array) and not is_traced(sizes):
-        if sizes.is_deleted():
-            return "donated; ?"
-        if not sizes.is_fully_addressable:
-            return "?"
-    elif not isinstance(sizes, np.ndarray):
-        return "?"
-    return f"{np.asarray(sizes).sum(dtype=np.int64):,}"
+    if _is_readable(sizes):
+        return f"{np.asarray(sizes).sum(dtype=np.int64):,}"
+    return "donated; ?" if was_donated(sizes) else "?"
+
+
+def _evicted(counts: Counts) -> int:
+    if not (_is_readable(counts.low) and _is_readable(counts.high)):
+        return 0
+    low, high = (np.asarray(x)[..., EVENTS.index("evicted")] for x in (counts.low, counts.high))
+    return int(high.sum(dtype=np.int64)) * 2**32 + int(low.sum(dtype=np.int64))
 
 
 def _fields(facts: Any) -> list[str]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from tests.helpers import PLAIN, counting_ring, filled, path, step
+from tests.helpers import PLAIN, counting_ring, filled, path, pick, step
 
 
 def test_a_buffer():
@@ -22,6 +22,19 @@ def test_a_buffer():
         "  extras['logp']: float32[]",
         "  with priorities, stacks of 4 frames",
     ]
+
+
+def test_early_eviction_is_printed_with_its_cure():
+    obs, yes = np.zeros((1000, 1024), np.uint8), np.ones(1000, bool)
+    steps = jrp.Transition(obs, yes, yes, yes, yes, obs)
+    small, roomy = (
+        jrp.extend(jrp.init(pick(steps, 0), 1000, min_episode_length=length), steps)
+        for length in (None, 1)
+    )
+    last_line = repr(small).splitlines()[-1]
+    assert f"evicts early: {1000 - jrp.size(small)} transitions" in last_line
+    assert "min_episode_length" in last_line
+    assert "evicts" not in repr(roomy)
 
 
 def test_a_ring():
