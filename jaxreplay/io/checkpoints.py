@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 
 from jaxreplay.aliases import Device
 from jaxreplay.checks import scalars
-from jaxreplay.io import folder, groups, pieces, structure
+from jaxreplay.io import consistency, folder, groups, pieces, structure
 from jaxreplay.io.description import (
     Saved,
     allocate,
@@ -21,6 +23,7 @@ from jaxreplay.io.description import (
     spec_of,
 )
 from jaxreplay.io.structure import Json
+from jaxreplay.storage import Store, check_not_donated
 
 
 def save(path: str | os.PathLike[str], buffer: Saved) -> None:
@@ -28,7 +31,8 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
 
     It replaces an earlier checkpoint safely: whenever the process dies or the disk fills, the old
     or the new one loads whole. Any other folder that is not empty is refused. Data goes out in
-    small parts, so there is never a second copy in memory.
+    small parts, so there is never a second copy in memory. While another process saves to the
+    same folder, this waits for its turn.
 
     If it is sharded over several processes, all must call this, with a folder that all can see.
 
@@ -42,8 +46,9 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
     root, description = _resolve(path), describe("buffer", buffer)
     if any(map(scalars.is_traced, jax.tree.leaves(buffer))):
         raise TypeError("save writes files, so it cannot run under jit, scan or vmap.")
+    if isinstance(buffer, Store):
+        check_not_donated(buffer)
     own, shared = pieces.local_pieces(buffer, with_replicas=False), pieces.is_shared(buffer)
-    data = root / pieces.together(lambda: folder.prepare(root), shared, only_first=True)
 
     def write() -> None:
         for streams, piece in own:
@@ -53,18 +58,19 @@ def save(path: str | os.PathLike[str], buffer: Saved) -> None:
         written = groups.collect(data, count_streams(description))
         folder.commit(root, description | {"data": data.name, "groups": written})
 
-    try:
+    with contextlib.ExitStack() as done:  # the first process holds the lock for all
+        names = pieces.together(lambda: folder.prepare(root, done), shared, only_first=True)
+        data = root / names[0]
         pieces.together(write, shared)
         pieces.together(commit, shared, only_first=True)
-    finally:
-        if not shared or jax.process_index() == 0:
-            folder.remove_unused(root)
 
 
 def load(
     path: str | os.PathLike[str], like: Saved | None = None, *, device: Device | None = None
 ) -> Any:
     """Returns what `save` wrote. It goes on exactly as the saved one, and its indices still live.
+
+    It needs no right to write. While another process saves there, it gives the old or the new one.
 
     Args:
         path: The checkpoint's folder.
@@ -85,15 +91,51 @@ def load(
         2.0
     """
     root, expected = _resolve(path), None if like is None else describe("like", like)
-    try:
-        saved = folder.read(root)
+    if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
+        raise TypeError(f"device must be a jax.Device or a NamedSharding, got {device!r}.")
+    device = device or (None if like is None else own_sharding(like))
+
+    def read(saved: Json) -> Saved:
         example = structure.decode(saved["example"], classes_as_dicts=like is not None)
         if like is not None:
             check_alike(saved, expected)
-            example, device = spec_of(like), device or own_sharding(like)
+            example = spec_of(like)
         return _fill(allocate(saved, example, device), root / saved["data"], saved)
+
+    try:
+        return _read_newest(root, read, shared=not getattr(device, "is_fully_addressable", True))
     except ValueError as error:
         raise ValueError(f"Cannot load {root}: {error}") from error
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"Cannot load {root}: {consistency.DISAGREES} {error!r}.") from error
+
+
+def _read_newest(root: Path, read: Callable[[Json], Saved], shared: bool) -> Saved:
+    """Reads the data that the manifest names, and starts again if a save replaced it meanwhile."""
+    value: Any = None
+
+    def attempt() -> str | None:
+        nonlocal value
+        saved, value = folder.read(root), None
+        try:
+            value = read(saved)
+        except (ValueError, OSError):
+            if folder.read(root)["data"] == saved["data"]:
+                raise
+            return None
+        return saved["data"]
+
+    def all_read_one_save() -> bool:
+        names = pieces.together(attempt, shared)
+        return all(names) and len(set(names)) == 1
+
+    if not all_read_one_save():
+        # Saves may come faster than loads, so a reader that can take the lock makes them wait.
+        locks = os.access(root, os.W_OK) and not (shared and jax.process_index())
+        with folder.lock(root) if locks else contextlib.nullcontext():
+            while not all_read_one_save():
+                pass
+    return value
 
 
 def _resolve(path: Any) -> Path:

@@ -1,4 +1,8 @@
-"""A checkpoint's folder. Replacing its manifest is the one step that makes a save count."""
+"""A checkpoint's folder. Replacing its manifest is the one step that makes a save count.
+
+Savers take turns by a lock. Readers need none, since data is never changed, only removed once the
+manifest names newer data.
+"""
 
 import contextlib
 import json
@@ -9,22 +13,34 @@ import uuid
 import zlib
 from pathlib import Path
 
+import filelock
+
 from jaxreplay.io.structure import Json
 
 FORMAT_VERSION = 1
-_MANIFEST = "jaxreplay.json"
+_MANIFEST, _LOCK = "jaxreplay.json", "jaxreplay.lock"
 _DATA = re.compile(r"jaxreplay-data-[0-9a-f]{16}")
 
 
-def prepare(folder: Path) -> str:
-    """Makes sure that `folder` may be saved to, and returns the name of a new folder in it."""
+def lock(folder: Path) -> filelock.BaseFileLock:
+    """The operating system releases it when its process dies. Its empty file stays."""
+    return filelock.FileLock(folder / _LOCK)
+
+
+def prepare(folder: Path, until_done: contextlib.ExitStack) -> str:
+    """Takes `folder` for one save, and returns the name of a new data folder in it.
+
+    When `until_done` closes, the data that no manifest names is removed and the lock released.
+    """
     if folder.exists() and not _is_ours(folder):
         raise FileExistsError(
             f"{folder} exists and is not a jaxreplay checkpoint, so it is left alone. Save to a "
             f"new path, an empty folder or an earlier checkpoint."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    remove_unused(folder)
+    until_done.enter_context(lock(folder))
+    until_done.callback(_remove_unused, folder)
+    _remove_unused(folder)
     name = f"jaxreplay-data-{uuid.uuid4().hex[:16]}"
     (folder / name).mkdir()
     return name
@@ -40,7 +56,7 @@ def commit(folder: Path, contents: Json) -> None:
     _flush_one(folder)
 
 
-def remove_unused(folder: Path) -> None:
+def _remove_unused(folder: Path) -> None:
     """Removes the data of earlier and unfinished saves, unless the manifest cannot be read."""
     try:
         used = read(folder)["data"] if (folder / _MANIFEST).exists() else None
@@ -59,7 +75,10 @@ def read(folder: Path) -> Json:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         newer = manifest["version"] > FORMAT_VERSION
-        intact = newer or manifest["crc32"] == _checksum(manifest["contents"])
+        intact = newer or (
+            manifest["crc32"] == _checksum(manifest["contents"])
+            and _DATA.fullmatch(manifest["contents"]["data"])
+        )
     except (ValueError, KeyError, TypeError):
         raise damaged from None
     if newer:
@@ -78,8 +97,10 @@ def flush(folder: Path) -> None:
 
 
 def _is_ours(folder: Path) -> bool:
-    # A first save that was killed leaves data and no manifest.
-    unfinished = folder.is_dir() and all(_DATA.fullmatch(x.name) for x in folder.iterdir())
+    # A first save that is running, or was killed, has no manifest yet.
+    unfinished = folder.is_dir() and all(
+        x.name == _LOCK or _DATA.fullmatch(x.name) for x in folder.iterdir()
+    )
     return unfinished or (folder / _MANIFEST).is_file()
 
 

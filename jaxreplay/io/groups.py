@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxreplay import storage
 from jaxreplay.checks.arrays import size_of
-from jaxreplay.io import folder, parts
-from jaxreplay.io.description import Saved
+from jaxreplay.io import consistency, folder, parts
+from jaxreplay.io.description import Saved, count_streams
 from jaxreplay.io.structure import Json
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.tables import export_normalizer, import_normalizer
@@ -51,6 +51,8 @@ def collect(data: Path, streams: int) -> list[Json]:
 
 def read(empty: Any, data: Path, saved: Json, wanted: range) -> Any:
     """Loads the `wanted` streams into `empty`, which has just that many."""
+    firsts = [group["first_stream"] for group in saved["groups"]]
+    consistency.check_groups(firsts, [*map(_streams, saved["groups"])], count_streams(saved))
     groups = [
         (group, parts.read(data, group["tables"]["streams"][0]))
         for group in saved["groups"]
@@ -63,6 +65,9 @@ def read(empty: Any, data: Path, saved: Json, wanted: range) -> Any:
     if isinstance(empty, Normalizer):
         return import_normalizer(empty, streams)
 
+    for group, sizes in groups:
+        for table, size_column in _SIZE_COLUMNS.items():
+            consistency.check_table(empty, table, group["tables"], sizes.get(size_column))
     store = storage.import_streams(empty, streams)
     for group, sizes in groups:
         for table, part, stream, rank in _located_parts(group, sizes):
@@ -100,7 +105,7 @@ def _located_parts(
     for table, size_column in _SIZE_COLUMNS.items():
         first_row = 0
         for part in group["tables"].get(table, []):
-            stream, rank = _locate(sizes[size_column], first_row, _rows(part))
+            stream, rank = _locate(sizes[size_column], first_row, parts.count_rows(part))
             first_row += len(rank)
             yield table, part, stream + group["first_stream"], rank
 
@@ -121,8 +126,4 @@ def _padded(column: np.ndarray, fill: int = 0) -> np.ndarray:
 
 
 def _streams(group: Json) -> int:
-    return _rows(group["tables"]["streams"][0])
-
-
-def _rows(part: Json) -> int:
-    return next(iter(part["columns"].values()))["shape"][0]
+    return parts.count_rows(group["tables"]["streams"][0])

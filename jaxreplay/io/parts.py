@@ -34,33 +34,43 @@ def write(folder: Path, name: str, columns: Table) -> Json:
     return {
         "name": name,
         "columns": {k: {"dtype": x.dtype.name, "shape": [*x.shape]} for k, x in columns.items()},
-        "crc32": {x.relative_to(folder / name).as_posix(): _checksum(x) for x in files},
+        "crc32": {
+            x.relative_to(folder / name).as_posix(): zlib.crc32(x.read_bytes()) for x in files
+        },
     }
 
 
 def read(folder: Path, part: Json) -> Table:
-    folder = folder / part["name"]
+    """Decodes the very bytes that it has checked, so a save may remove the files at any moment."""
+    tensorstore = require("tensorstore", "checkpoints")
+    files = tensorstore.KvStore.open("memory://").result()
     for name, expected in part["crc32"].items():
-        if not (folder / name).is_file():
-            raise ValueError(f"it is damaged: {part['name']}/{name} is missing.")
-        if _checksum(folder / name) != expected:
+        try:
+            files[name] = content = (folder / part["name"] / name).read_bytes()
+        except FileNotFoundError:
+            raise ValueError(f"it is damaged: {part['name']}/{name} is missing.") from None
+        if zlib.crc32(content) != expected:
             raise ValueError(f"it is damaged: {part['name']}/{name} is not as it was written.")
-    orbax, checkpointer = _orbax()
-    stored = checkpointer.restore(folder, orbax.args.PyTreeRestore())
 
     def column(key: str, shape: list[int], dtype: np.dtype[Any]) -> np.ndarray:
-        return np.zeros(shape, dtype) if 0 in shape else stored[key].view(dtype)
+        if 0 in shape:
+            return np.zeros(shape, dtype)
+        spec = {"driver": "zarr", "fill_missing_data_reads": False}
+        values = tensorstore.open(spec, kvstore=files / f"{key}/").result().read().result()
+        if values.shape != tuple(shape):
+            raise ValueError(f"it is damaged: {part['name']}/{key} is not of shape {shape}.")
+        return values.view(dtype)
 
     return {k: column(k, x["shape"], jnp.dtype(x["dtype"])) for k, x in part["columns"].items()}
 
 
-def _checksum(file: Path) -> int:
-    return zlib.crc32(file.read_bytes())
+def count_rows(part: Json) -> int:
+    return next(iter(part["columns"].values()))["shape"][0]
 
 
 def _orbax() -> tuple[Any, Any]:
     orbax = require("orbax.checkpoint", "checkpoints")
-    # Each process reads and writes its own parts, so Orbax must not wait for the others.
+    # Each process writes its own parts, so Orbax must not wait for the others.
     me = jax.process_index()
     alone = orbax.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxreplay{me}"

@@ -49,13 +49,13 @@ def assemble(shapes: Any, pieces: list[Any]) -> Any:
     )
 
 
-def together(step: Callable[[], str | None], shared: bool, only_first: bool = False) -> str:
+def together(step: Callable[[], str | None], shared: bool, only_first: bool = False) -> list[str]:
     """Runs a step, waits for the other processes', and fails on all if it failed on any.
 
-    Returns the short text that the step returned on the first process.
+    Returns the short text that the step returned on each process.
     """
     if not shared:
-        return step() or ""
+        return [step() or ""]
     text, error = "", None
     try:
         if not only_first or jax.process_index() == 0:
@@ -68,8 +68,8 @@ def together(step: Callable[[], str | None], shared: bool, only_first: bool = Fa
     if error is not None:
         raise error
     if failed := np.flatnonzero(messages[:, 0]).tolist():
-        raise OSError(f"The save failed on process {failed[0]}, whose own error says why.")
-    return messages[0, 1:].tobytes().decode().strip()
+        raise OSError(f"Process {failed[0]} failed at this checkpoint; its own error says why.")
+    return [row[1:].tobytes().decode().strip() for row in messages]
 
 
 def _is_cut_like(leaf: Any, probe: Any) -> bool:

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from tests.helpers import counting_ring
+from jaxreplay.io import folder
+from tests.helpers import PLAIN, counting_ring, filled, step
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
 
@@ -66,11 +67,11 @@ for n in itertools.count():
     seen = [first_item(tmp_path / str(moment)) for moment in range(15)]
     assert seen == sorted(seen)
     assert first_item(saved) in (finished, finished + 1)
-    assert any(len([*(tmp_path / str(moment)).iterdir()]) > 2 for moment in range(15))
+    assert any(len([*(tmp_path / str(moment)).iterdir()]) > 3 for moment in range(15))
 
     jrp.save(saved, counting_ring(1000, first=-5))
     assert first_item(saved) == -5
-    assert len([*saved.iterdir()]) == 2
+    assert len([*saved.iterdir()]) == 3  # the manifest, the lock and one data folder
 
 
 @pytest.mark.slow
@@ -144,7 +145,7 @@ def test_a_first_save_that_did_not_finish_can_be_repeated(tmp_path):
 def test_damage_to_any_file_is_harmless_or_named(damage, tmp_path):
     jrp.save(tmp_path, counting_ring(1000, first=9))
     refused = 0
-    for file in [path for path in tmp_path.rglob("*") if path.is_file()]:
+    for file in [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]:
         whole, middle = file.read_bytes(), file.stat().st_size // 2
         flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
         file.write_bytes(flipped if damage == "flipped" else whole[:middle])
@@ -157,6 +158,43 @@ def test_damage_to_any_file_is_harmless_or_named(damage, tmp_path):
             refused += 1
         file.write_bytes(whole)
     assert refused >= 3
+
+
+def _items(contents):
+    return contents["groups"][0]["tables"]["items"]
+
+
+DISAGREEMENTS = {
+    "too little capacity": lambda c: c["options"].update(capacity=2),
+    "too few observations": lambda c: c["options"].update(capacity=5, min_episode_length=5),
+    "no groups": lambda c: c.update(groups=[]),
+    "a group twice": lambda c: c.update(groups=c["groups"] * 2),
+    "a group elsewhere": lambda c: c["groups"][0].update(first_stream=1),
+    "more environments": lambda c: c["options"].update(num_envs=2),
+    "no priorities": lambda c: c["options"].update(prioritized=False),
+    "starts": lambda c: c["options"].update(starts={"length": 2}),
+    "an unknown option": lambda c: c["options"].update(colour=1),
+    "another kind": lambda c: c.update(kind="queue"),
+    "no example": lambda c: c.pop("example"),
+    "another dtype": lambda c: c["example"]["children"][1][1].update(dtype="float32"),
+    "no items": lambda c: _items(c).clear(),
+    "items twice": lambda c: _items(c).extend(_items(c)),
+    "a column too few": lambda c: _items(c)[0]["columns"].pop("reward"),
+    "a column too long": lambda c: _items(c)[0]["columns"]["reward"].update(shape=[6]),
+    "data elsewhere": lambda c: c.update(data=".."),
+}
+
+
+def test_a_manifest_with_a_right_checksum_must_agree_with_the_data(tmp_path):
+    jrp.save(tmp_path, filled([step(t, -t, terminated=True) for t in range(5)], priority=PLAIN))
+    file = tmp_path / "jaxreplay.json"
+    whole = file.read_text()
+    for change in DISAGREEMENTS.values():
+        manifest = json.loads(whole)
+        change(manifest["contents"])
+        file.write_text(json.dumps(manifest | {"crc32": folder._checksum(manifest["contents"])}))
+        with pytest.raises(ValueError, match="damaged"):
+            jrp.load(tmp_path)
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):

@@ -1,0 +1,94 @@
+"""Real processes that save to one path at once, die as they save, or save while others load."""
+
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.io import parts
+from tests.helpers import counting_ring
+from tests.io.test_safety import first_item, linux_only, python
+
+SAVER = """
+import os, random, time
+saved, stop, mine = *sys.argv[1:3], ring(int(sys.argv[3]))
+while not os.path.exists(stop):
+    jrp.save(saved, mine)
+    time.sleep(random.random() / 10)
+"""
+HANGING_SAVER = """
+import signal
+def hang(*_):
+    print("saving", flush=True)
+    signal.pause()
+jrp.io.groups.collect = hang
+jrp.save(sys.argv[1], ring(1))
+"""
+
+
+@pytest.mark.slow
+def test_two_savers_and_a_reader_at_once(tmp_path):
+    saved, stop, seen = tmp_path / "saved", tmp_path / "stop", [0]
+    jrp.save(saved, counting_ring(1000))
+    with python(SAVER, saved, stop, 1) as one, python(SAVER, saved, stop, 2) as other:
+        try:
+            while len(seen) < 12 and one.poll() is None and other.poll() is None:
+                if (first := first_item(saved)) != seen[-1]:
+                    seen.append(first)
+        finally:
+            stop.touch()
+    assert (one.returncode, other.returncode) == (0, 0)
+    assert set(seen) == {0, 1, 2}
+    assert first_item(saved) in (1, 2)
+    assert len([*saved.glob("jaxreplay-data-*")]) == 1
+
+
+@pytest.mark.slow
+@linux_only
+def test_a_second_saver_waits_until_the_first_is_killed(tmp_path):
+    jrp.save(tmp_path, counting_ring(1000, first=7))
+    second = threading.Thread(target=jrp.save, args=(tmp_path, counting_ring(1000, first=2)))
+    with python(HANGING_SAVER, tmp_path) as first:
+        try:
+            assert first.stdout.readline() == "saving\n"
+            second.start()
+            time.sleep(1)
+            assert second.is_alive()
+            assert first_item(tmp_path) == 7
+        finally:
+            first.send_signal(signal.SIGKILL)
+    second.join(60)
+    assert first_item(tmp_path) == 2
+    assert len([*tmp_path.glob("jaxreplay-data-*")]) == 1
+
+
+@pytest.mark.parametrize("name", ["streams-0-0", "items-0-0"])
+def test_a_load_that_a_save_overtakes_gives_the_new_one(name, tmp_path, monkeypatch):
+    jrp.save(tmp_path, counting_ring(1000, first=1))
+    read = parts.read
+
+    def overtaken(folder, part):
+        if part["name"] == name:
+            monkeypatch.undo()
+            jrp.save(tmp_path, counting_ring(1000, first=2))
+        return read(folder, part)
+
+    monkeypatch.setattr(parts, "read", overtaken)
+    assert first_item(tmp_path) == 2
+
+
+@linux_only
+def test_a_read_only_checkpoint_loads(tmp_path):
+    jrp.save(tmp_path, counting_ring(1000, first=4))
+    (tmp_path / "jaxreplay.lock").unlink()  # release 0.1 wrote none
+    subprocess.run(["chmod", "-R", "a-w", tmp_path], check=True)
+    before = {path: path.stat().st_mtime_ns for path in [tmp_path, *tmp_path.rglob("*")]}
+    try:
+        assert first_item(tmp_path) == 4
+        # Root may write anyway, so this is what shows that nothing was written.
+        assert before == {x: x.stat().st_mtime_ns for x in [tmp_path, *tmp_path.rglob("*")]}
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
