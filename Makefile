@@ -23,7 +23,7 @@ test-core: $(VENV)/has-test
 	$(BIN)/python $(PYTEST) -m "not extras and not compilers"
 
 # The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
-test-extras: $(addprefix $(VENV)/has-,test examples brax datasets benchmarks)
+test-extras: $(addprefix $(VENV)/has-,test examples brax datasets recipes benchmarks)
 	$(BIN)/python $(PYTEST) -m extras
 
 # Compiles for an H100, and for a TPU if libtpu is installed there, with neither device. The

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypedDict, Unpack
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.aliases import PyTree
 from jaxreplay.checks.packages import require
 from jaxreplay.checks.scalars import is_key
+from jaxreplay.datasets import minari_episodes
 from jaxreplay.datasets.filling import part_of, progress_bar, rows_per_chunk
+from jaxreplay.datasets.minari_episodes import EXTRAS_KEY, MinariDataset, info_names, plain
 from jaxreplay.io import structure
 from jaxreplay.operations.queries import size, stats
 from jaxreplay.records import Transition
 from jaxreplay.storage import Buffer, Cursor, Facts, Ranked, check_store
-
-EXTRAS_KEY = "jaxreplay_extras"  # in a dataset's metadata: the structure of the extras
-MinariDataset: TypeAlias = Any  # Minari may not be installed to give it a type
 
 
 class Metadata(TypedDict, total=False):
@@ -53,6 +54,9 @@ def to_minari(
     Episodes come environment by environment, oldest first, in single frames and with no lossy
     compression. One that is still running ends with neither flag. Extras go into `infos`.
 
+    What Minari would not read back is refused before anything is written, and a failure leaves
+    nothing behind.
+
     Args:
         buffer: From `init`.
         dataset_id: Such as "cartpole/dqn-v0". An existing dataset is never overwritten.
@@ -75,28 +79,73 @@ def to_minari(
             raise TypeError(
                 f"Minari cannot hold {jax.tree_util.keystr(path)[1:]}, of dtype {leaf.dtype}."
             )
-    if metadata.get("env") is None:
-        metadata.setdefault("observation_space", _space(spec.obs))
-        metadata.setdefault("action_space", _space(spec.action))
-    with warnings.catch_warnings():
+        if "/" in jax.tree_util.keystr(path) and path[0].name != "extras":
+            raise ValueError(
+                f"Minari cannot hold {jax.tree_util.keystr(path)[1:]}, as it takes a '/' in a key "
+                f"for a folder. Rename that key."
+            )
+    given = {name: value for name, value in metadata.items() if value is not None}
+    options = _spaces(spec, given.get("env")) | given
+    for steps in itertools.islice(_episodes(buffer, lambda _: None), 1):
+        _check_round_trip(part_of(steps, slice(64)), options)
+
+    with _removed_on_failure(dataset_id), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*(is set to|env_spec is) None", UserWarning)
-        dataset = minari.create_dataset_from_buffers(
-            dataset_id, [], jpeg_encoding=False, **metadata
-        )
-    with contextlib.ExitStack() as unfinished:
-        unfinished.callback(minari.delete_dataset, dataset_id)
-        dataset.storage.update_metadata({EXTRAS_KEY: structure.encode(spec.extras)})
+        storage = minari.create_dataset_from_buffers(
+            dataset_id, [], jpeg_encoding=False, **options
+        ).storage
+        storage.update_metadata({EXTRAS_KEY: structure.encode(spec.extras)})
         with progress_bar("Exporting", int(size(buffer)), progress) as advance:
-            dataset.storage.update_episodes(map(_for_minari, _episodes(buffer, advance)))
-        unfinished.pop_all()
-    return minari.load_dataset(dataset_id)
+            episodes = _episodes(buffer, advance)
+            storage.update_episodes(minari_episodes.to_write(x, storage) for x in episodes)
+        return minari.load_dataset(dataset_id)
 
 
-def info_names(extras: PyTree) -> PyTree:
-    """The name in `infos` of each leaf."""
-    return jax.tree.map_with_path(
-        lambda path, _: jax.tree_util.keystr(path, simple=True, separator="/") or "extras", extras
-    )
+def _spaces(spec: Transition, env: Any) -> dict[str, Any]:
+    gymnasium = require("gymnasium", "datasets")
+    if env is None:
+        spaces = [minari_episodes.space_of(each) for each in (spec.obs, spec.action)]
+    else:
+        is_made = isinstance(env, gymnasium.Env)
+        with contextlib.nullcontext(env) if is_made else gymnasium.make(env) as made:
+            spaces = [made.observation_space, made.action_space]
+    return dict(zip(("observation_space", "action_space"), spaces, strict=True))
+
+
+def _check_round_trip(steps: Transition, metadata: dict[str, Any]) -> None:
+    """Writes one episode to a scratch folder. What Minari can hold depends on format and spaces."""
+    new = require("minari.dataset.minari_storage", "datasets").MinariStorage.new
+    spaces = metadata["observation_space"], metadata["action_space"]
+    options = {"data_format": metadata["data_format"]} if "data_format" in metadata else {}
+    advice = "Check the spaces against the buffer's shapes, or try data_format='hdf5'."
+    with tempfile.TemporaryDirectory() as folder:
+        storage = new(folder, *spaces, jpeg_encoding=False, **options)
+        try:
+            storage.update_episodes([minari_episodes.to_write(steps, storage)])
+            (episode,), names = storage.get_episodes([0]), info_names(steps.extras)
+            back = minari_episodes.read_episode(episode, len(steps.reward), *spaces, names)[0]
+        except Exception as error:  # Minari checks little, so this may be anything
+            raise ValueError(f"Minari cannot hold this buffer: {error!r}. {advice}") from error
+    ours, theirs = (dict(jax.tree.leaves_with_path(plain(each))) for each in (steps, back))
+    for path, leaf in ours.items():
+        if path not in theirs or not np.array_equal(leaf, theirs[path], equal_nan=True):
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise ValueError(f"Minari would not read {name} back as it is. {advice}")
+
+
+@contextlib.contextmanager
+def _removed_on_failure(dataset_id: str) -> Iterator[None]:
+    """Removes the dataset's folder if it is new, and then any new namespace that is left empty."""
+    require("minari.dataset.minari_dataset", "datasets").parse_dataset_id(dataset_id)
+    path = Path(require("minari.storage", "datasets").get_dataset_path(dataset_id))
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    except BaseException:
+        for folder in filter(Path.exists, new):
+            if folder == path or not any(entry.is_dir() for entry in folder.iterdir()):
+                shutil.rmtree(folder)
+        raise
 
 
 def _episodes(buffer: Buffer, advance: Any) -> Iterator[Transition]:
@@ -120,40 +169,3 @@ def _read(buffer: Buffer, env: jax.Array, rank: jax.Array) -> Transition:
     env, rank = jnp.full(rank.shape, env, jnp.int32), rank.astype(jnp.int32)
     index = Ranked(buffer, drawable=False).index(env, rank, jnp.array(True))
     return Cursor.at(buffer, index).as_added()
-
-
-def _for_minari(steps: Transition) -> Any:
-    names, extras = map(jax.tree.leaves, (info_names(steps.extras), steps.extras))
-    obs = jax.tree.map(lambda a, b: np.concatenate([a[:1], b]), steps.obs, steps.next_obs)
-    return require("minari.data_collector", "datasets").EpisodeBuffer(
-        observations=_plain(obs),
-        actions=_plain(steps.action),
-        rewards=steps.reward,
-        terminations=steps.terminated,
-        truncations=steps.truncated,
-        # Minari has an entry for the reset too.
-        infos={
-            n: np.concatenate([np.zeros_like(x[:1]), x]) for n, x in zip(names, extras, strict=True)
-        },
-    )
-
-
-def _plain(tree: PyTree) -> PyTree:
-    """The same leaves in plain dicts and tuples, which is all that Minari knows."""
-    if hasattr(tree, "dtype"):
-        return tree
-    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    plain = {jax.tree_util.keystr(p, simple=True): _plain(x) for p, x in children if x is not None}
-    return tuple(plain.values()) if type(tree) in (list, tuple) else plain
-
-
-def _space(spec: PyTree) -> Any:
-    spaces, spec = require("gymnasium.spaces", "datasets"), _plain(spec)
-    if isinstance(spec, dict):
-        return spaces.Dict({key: _space(child) for key, child in spec.items()})
-    if isinstance(spec, tuple):
-        return spaces.Tuple(map(_space, spec))
-    low, high = (0, 1) if spec.dtype == bool else (-np.inf, np.inf)
-    if spec.dtype.kind in "iu":
-        low, high = np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max
-    return spaces.Box(low, high, spec.shape, spec.dtype.type)

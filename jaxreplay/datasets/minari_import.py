@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
-import jax
 import numpy as np
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.packages import require
-from jaxreplay.datasets.filling import InitOptions, fill, nested, part_of
-from jaxreplay.datasets.minari_export import EXTRAS_KEY, MinariDataset, info_names
-from jaxreplay.envs.spaces import map_space
+from jaxreplay.datasets.filling import InitOptions, SameShapes, fill
+from jaxreplay.datasets.minari_episodes import EXTRAS_KEY, MinariDataset, info_names, read_episode
+from jaxreplay.datasets.steps import in_episode
+from jaxreplay.datasets.summary import Report, Summary, announcer, joined
 from jaxreplay.io import structure
 from jaxreplay.records import Transition
 from jaxreplay.storage import Buffer
@@ -26,18 +25,21 @@ def from_minari(
     keep_newest: bool = False,
     extras: Sequence[str] | None = None,
     progress: bool = True,
+    report: Report | None = None,
     **settings: Unpack[InitOptions],
 ) -> Buffer:
     """Returns a buffer that holds a Minari dataset's episodes, one after another.
 
-    An episode that ends with neither flag reads as truncated, unless it is the last.
+    An episode that ends with neither flag reads as truncated, unless it is the last. Text within
+    the observations or actions is left out.
 
     Args:
         dataset: A `minari.MinariDataset`, or the id of a local one.
         capacity: By default, just enough.
         keep_newest: Keep what fits in `capacity`, instead of raising.
         extras: Entries of `infos` to keep, as a dict. By default, what `to_minari` exported.
-        progress: Show a progress bar.
+        progress: As in `from_arrays`.
+        report: As in `from_arrays`.
         **settings: For `init`, as in `from_arrays`.
 
     Example:
@@ -46,7 +48,7 @@ def from_minari(
         >>> jrp.datasets.from_minari("one-step-v0", progress=False).capacity
         1
     """
-    minari = require("minari", "datasets")
+    minari, announce = require("minari", "datasets"), announcer(progress, report)
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
@@ -58,29 +60,30 @@ def from_minari(
         names = None
     episodes = dataset.storage.get_episode_metadata(dataset.episode_indices)
     lengths = np.array([episode["total_steps"] for episode in episodes], np.int64)
-    return fill(_episodes(dataset, names), lengths, capacity, keep_newest, progress, settings)
+    summary, shapes = Summary(), SameShapes()
+
+    def pieces() -> Iterator[Transition]:
+        nonlocal summary
+        spaces = dataset.observation_space, dataset.action_space
+        for number, episode in enumerate(dataset.iterate_episodes()):
+            with in_episode(episode.id):
+                steps, text = read_episode(vars(episode), lengths[number], *spaces, names)
+                if number + 1 < len(dataset):
+                    steps.truncated[-1:] |= ~steps.terminated[-1:]
+                yield shapes.checked(steps)
+            summary = joined(summary, _summarize(steps, text))
+
+    buffer = fill(pieces(), lengths, capacity, keep_newest, progress, settings)
+    announce(summary)
+    return buffer
 
 
-def _episodes(dataset: Any, names: PyTree) -> Iterator[Transition]:
-    for number, episode in enumerate(dataset.iterate_episodes(), start=1):
-        obs, action = (
-            map_space(lambda space, x: np.asarray(x, space.dtype), *pair)
-            for pair in [
-                (dataset.observation_space, episode.observations),
-                (dataset.action_space, episode.actions),
-            ]
-        )
-        terminated, truncated = np.array([episode.terminations, episode.truncations], bool)
-        if number < len(dataset):
-            truncated[-1:] |= ~terminated[-1:]
-        extras = jax.tree.map(functools.partial(_info, episode), names)
-        before, after = part_of(obs, slice(-1)), part_of(obs, slice(1, None))
-        yield Transition(before, action, episode.rewards, terminated, truncated, after, extras)
-
-
-def _info(episode: Any, name: str) -> PyTree:
-    values = nested(episode.infos, name)
-    if values is None:
-        raise ValueError(f"infos has no {name!r}, only {sorted(episode.infos or ())}.")
-    # An entry more than there are steps is the reset's, and comes first.
-    return jax.tree.map(lambda leaf: leaf[-len(episode.rewards) :], values)
+def _summarize(steps: Transition, text: list[str]) -> Summary:
+    ends = steps.terminated | steps.truncated
+    return Summary(
+        episodes=int(ends[:-1].sum()) + bool(len(ends)),
+        transitions=len(ends),
+        terminations=int(steps.terminated.sum()),
+        truncations=int((ends & ~steps.terminated).sum()),
+        left_out=tuple(text),
+    )

@@ -9,6 +9,7 @@ from jaxreplay.storage.store import AnyStore, Buffer, Facts, Ring, Store, check_
 from jaxreplay.storage.dispatch import compiled
 from jaxreplay.runtime.placement import Cut
 from jaxreplay.storage.parts.headers import MAX_STEP
+from jaxreplay.storage.parts.matching import ULPS
 
 # For samplers and views
 from jaxreplay.storage.reading import Cursor, Ranked, after_read, dead_unless

@@ -129,3 +129,42 @@ def test_what_does_not_fit_is_refused_or_the_newest_kept():
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         jrp.datasets.from_arrays(change(flat([(3, "terminal")])))
+
+
+def test_a_file_in_capitals_with_big_endian_columns_and_objects(tmp_path):
+    data = flat([(3, "timeout"), (4, "terminal")])
+    swapped = {name: column.astype(">f4") for name, column in data.items()}
+    with (tmp_path / "DATA.NPZ").open("wb") as file:
+        np.savez(file, **swapped, infos=np.array([{}] * 7), episode_notes=np.array([None]))
+    clean = rows(jrp.datasets.from_arrays(data))
+    assert rows(jrp.datasets.from_arrays(tmp_path / "DATA.NPZ")) == clean
+    with pytest.raises(TypeError, match="'infos' holds text or other objects"):
+        jrp.datasets.from_arrays(tmp_path / "DATA.NPZ", extras=["infos"])
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("", "from_episodes"),
+        ("a.csv", "read_csv"),
+        ("a.Parquet", "read_parquet"),
+        ("a.pkl", "unpickle"),
+        ("a.h5", "yourself"),
+    ],
+)
+def test_other_files_get_their_way(name, way, tmp_path):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=rf"not an \.npz or HDF5 file.*{way}"):
+        jrp.datasets.from_arrays(tmp_path / name)
+
+
+def test_a_summary_follows_the_progress_bar(capsys):
+    data = without(flat([(3, "timeout"), (4, "terminal")]), "next_observations") | {"goal": 0}
+    jrp.datasets.from_arrays(data, progress=False)
+    assert capsys.readouterr().err == ""
+    jrp.datasets.from_arrays(data)
+    assert capsys.readouterr().err.splitlines()[-3:] == [
+        "Episodes: 2 (1 terminated, 1 truncated). Transitions: 6. Dropped rows: 1.",
+        "Read: observations, actions, rewards, timeouts as truncated, terminals as terminated.",
+        "Left out: goal.",
+    ]

@@ -96,3 +96,87 @@ def test_nothing_is_overwritten_or_left_half_written():
         jrp.datasets.to_minari(filled([step(0, 1, extras=jnp.bfloat16(1))]), "other-v0")
     assert [*minari.list_local_datasets()] == ["taken-v0"]
     assert jax.tree.leaves(minari.load_dataset("taken-v0")[0].observations)[0].tolist() == [0, 1]
+
+
+def written(**columns):
+    """A dataset whose second episode has these columns."""
+    import gymnasium
+
+    spaces = gymnasium.spaces
+    space = spaces.Dict(x=spaces.Box(0, 9, ()), mission=spaces.Text(9))
+    episode = {
+        "observations": {"x": np.float32([0, 1, 2]), "mission": ["go"] * 3},
+        "actions": np.array([0, 1]),
+        "rewards": np.ones(2),
+        "terminations": np.array([False, True]),
+        "truncations": np.array([False, False]),
+        "infos": {"height": np.arange(3), "note": ["a"] * 3},
+    }
+    episodes = [minari.data_collector.EpisodeBuffer(**x) for x in (episode, episode | columns)]
+    return minari.create_dataset_from_buffers(
+        "written-v0", episodes, observation_space=space, action_space=spaces.Discrete(2)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*(is set to|env_spec is) None")
+def test_text_is_left_out_unless_it_is_asked_for():
+    dataset, summaries = written(terminations=np.zeros(2, bool)), []
+    buffer = jrp.datasets.from_minari(dataset, extras=["height"], report=summaries.append)
+    steps = jax.tree.map(np.ndarray.tolist, jax.device_get(jrp.peek(buffer).data))
+    assert (steps.obs, steps.extras) == ({"x": [0, 1, 0, 1]}, {"height": [1, 2, 1, 2]})
+    assert summaries == [jrp.datasets.Summary(2, 4, 1, left_out=("observations/mission",))]
+    with pytest.raises(TypeError, match="'note' holds text"):
+        jrp.datasets.from_minari(dataset, extras=["note"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(is set to|env_spec is) None")
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"observations": {"x": np.float32([0, 1]), "mission": ["go"] * 2}},
+        {"actions": np.array([0, 1, 0])},
+        {"truncations": np.zeros(3, bool)},
+        {"infos": {"height": np.arange(4)}},
+    ],
+)
+def test_an_episode_of_uneven_columns_is_named(columns):
+    name = next(iter(columns.get("infos", columns)))
+    with pytest.raises(ValueError, match=rf"In episode 1: data\['{name}'\].* has shape"):
+        jrp.datasets.from_minari(written(**columns), extras=["height"])
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_each_format_makes_the_round_trip(data_format):
+    extras = {"scalar": np.float32(0.5), "count": 3, "a/b": np.ones(2), "on": True}
+    steps = [step({"x": np.full(2, t)}, {"x": np.full(2, t + 1)}, extras=extras) for t in range(3)]
+    buffer = filled(steps, capacity=3)
+    back = jrp.datasets.from_minari(jrp.datasets.to_minari(buffer, "a-v0", data_format=data_format))
+    chex.assert_trees_all_equal(jrp.peek(back).data, jrp.peek(buffer).data, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("transition", "metadata", "message"),
+    [
+        (step({"cam/left": 0}, {"cam/left": 1}), {}, r"obs\['cam/left'\]"),
+        (step(0, 1, extras={"a/b": 1, "a": {"b": 2}}), {}, "not read extras/a/b back"),
+        (step(0, 1, np.ones(2)), {"data_format": "arrow"}, "cannot hold this buffer"),
+        (step(0.5, 1.5), {"env": "FrozenLake-v1"}, "not read next_obs back"),
+    ],
+)
+def test_what_would_not_come_back_is_refused_first(transition, metadata, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        jrp.datasets.to_minari(filled([transition]), "space/a-v0", **metadata)
+    assert not [*tmp_path.rglob("space")]
+
+
+def test_a_failed_export_can_be_repeated(tmp_path, monkeypatch):
+    buffer = filled([step(0, 1)])
+    jrp.datasets.to_minari(buffer, "old/a-v0")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(ValueError, match="expert_policy"):
+        jrp.datasets.to_minari(buffer, "old/new/b-v0", expert_policy=print, ref_max_score=1.0)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(minari, "load_dataset", lambda _: 1 / 0)
+        jrp.datasets.to_minari(buffer, "old/new/b-v0")
+    assert sorted(tmp_path.rglob("*")) == before
+    assert jrp.datasets.to_minari(buffer, "old/new/b-v0").total_steps == 1

@@ -7,7 +7,7 @@ from jaxreplay.aliases import PyTree
 
 # XLA may compute one observation twice, as `next_obs` and as `obs`, and round it differently. So
 # floats of 32 bits or more count as the same if they are at most this many neighbours apart.
-_ULPS = 4
+ULPS = 4
 
 
 def same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.Array:
@@ -29,7 +29,7 @@ def _same_values(a: jax.Array, b: jax.Array) -> jax.Array:
     x, y = _ordinal(a), _ordinal(b)
     if a.dtype.itemsize == 2:
         return both_nan | (x == y)
-    close = (x <= y + _ULPS) & (y <= x + _ULPS) & jnp.isfinite(a) & jnp.isfinite(b)
+    close = (x <= y + ULPS) & (y <= x + ULPS) & jnp.isfinite(a) & jnp.isfinite(b)
     return both_nan | (x == y) | close
 
 

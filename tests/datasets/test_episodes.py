@@ -1,0 +1,152 @@
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from jaxreplay.datasets import filling
+from tests.datasets.layouts import each_episode, joined, read_back, true_steps
+
+SOME = [(2, "timeout"), (1, "terminal"), (3, "terminal"), (3, "timeout")]
+
+
+def one_more(x):
+    return x.plain | {"observations": x.every_obs, "terminations": x.terminal}
+
+
+@pytest.mark.parametrize("capacity", [None, 20])
+@pytest.mark.parametrize(
+    ("write", "outcomes"),
+    [
+        (one_more, True),
+        (lambda x: x.plain | {"terminated": x.terminal.any()}, False),
+        (
+            lambda x: {
+                "obs": x.every_obs,
+                "acts": x.action,
+                "rews": x.reward,
+                "terminal": x.terminal[-1],
+            },
+            True,
+        ),
+        (lambda x: x.whole | {"is_terminal": x.terminal[:, None]}, True),
+    ],
+)
+def test_ways_to_give_an_episode(write, outcomes, capacity):
+    buffer = jrp.datasets.from_episodes(iter(each_episode(write, SOME)), capacity=capacity)
+    assert read_back(buffer) == true_steps(SOME, outcomes)
+    assert buffer.capacity == (capacity or jrp.size(buffer))
+
+
+def test_episodes_with_no_flags_and_a_limit():
+    episodes = [(3, "timeout"), (1, "terminal"), (3, "timeout"), (2, "terminal")]
+    given = each_episode(lambda x: x.plain | {"observations": x.every_obs}, episodes)
+    assert read_back(jrp.datasets.from_episodes(given)) == true_steps(episodes, terminations=False)
+    assert read_back(jrp.datasets.from_episodes(given, max_episode_steps=3)) == true_steps(episodes)
+
+
+def test_episodes_that_continue_each_other_stay_apart():
+    given = [{"obs": [t, t + 1], "action": [0]} for t in range(3)] + [{"obs": [9], "action": []}]
+    assert jrp.peek(jrp.datasets.from_episodes(given)).data.truncated.tolist() == [True] * 3
+
+
+def test_with_a_capacity_episodes_are_let_go_as_they_come(monkeypatch):
+    monkeypatch.setattr(filling, "_CHUNK_ROWS", 8)
+    alive, most = weakref.WeakValueDictionary(), []
+    part_of = filling.part_of
+
+    def watched(tree, rows):
+        part = part_of(tree, rows)
+        alive.update({id(leaf): leaf for leaf in jax.tree.leaves(part)})
+        return part
+
+    monkeypatch.setattr("jaxreplay.datasets.steps.part_of", watched)
+
+    def episodes():
+        obs = np.zeros((2, 1024), np.uint8)  # reused, and too large for episodes of one step
+        for number in range(200):
+            obs[:] = [[number], [number + 1]]
+            most.append(len(alive))
+            yield {"obs": obs, "action": [number]}
+
+    buffer = jrp.datasets.from_episodes(episodes(), capacity=50, keep_newest=True)
+    steps = jrp.peek(buffer).data
+    assert steps.obs[:, 0].tolist() == steps.action.tolist() == [*range(150, 200)]
+    assert 0 < max(most[100:]) <= max(most[:100]) < 100
+
+    most.clear()
+    with pytest.raises(ValueError, match=r"at least 56 transitions.*keep_newest"):
+        jrp.datasets.from_episodes(episodes(), capacity=50)
+    assert len(most) == 56
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"rewards": [1.0] * 4}, ValueError, r"'rewards'. has shape \(4,\), but it needs 3"),
+        ({"terminations": [0, 1]}, ValueError, r"'terminations'. has shape \(2,\)"),
+        ({"actions": [0]}, ValueError, r"'actions'. has shape \(1,\)"),
+        ({"observations": np.zeros(9)}, ValueError, "'observations' has 9"),
+        ({"observations": np.zeros((4, 2))}, ValueError, r"obs has rows of float64\[2\]"),
+        ({"observations": {"x": np.zeros(4)}}, ValueError, "structure of the first episode"),
+        ({"observations": [[0], [1], [2], [3, 4]]}, ValueError, "'observations'. has rows of diff"),
+        ({"actions": ["up"] * 3}, TypeError, "'actions' holds text"),
+        ({"timed_out": True}, ValueError, "'timed_out'. looks like"),
+    ],
+)
+def test_an_error_names_the_episode_and_the_column(change, error, message):
+    episodes = each_episode(one_more, SOME)
+    episodes[2] |= change
+    with pytest.raises(error, match=f"In episode 2: .*{message}"):
+        jrp.datasets.from_episodes(episodes)
+
+
+def test_text_is_left_out_unless_it_is_asked_for(capsys):
+    episode = {
+        "observation": {"x": [0.0, 1.0], "instruction": ["pick", "pick"]},
+        "action": [0],
+        "info": {"note": [b"a"], "height": [2.0]},
+        "task": "pick",
+    }
+    steps = jrp.peek(jrp.datasets.from_episodes([episode], extras=["info"])).data
+    assert (steps.obs.keys(), steps.extras["info"].keys()) == ({"x"}, {"height"})
+    assert "Left out: observation/instruction, info/note, task." in capsys.readouterr().err
+    for options in ({"extras": ["info/note"]}, {"columns": {"task": "observations"}}):
+        with pytest.raises(TypeError, match=r"'(info/note|task)' holds text"):
+            jrp.datasets.from_episodes([episode], **options)
+
+
+def test_an_extra_with_a_row_for_each_observation():
+    episode = {"obs": [0, 1, 2], "action": [0, 0], "qpos": [5, 6, 7]}
+    buffer = jrp.datasets.from_episodes([episode], extras="qpos")
+    assert jrp.peek(buffer).data.extras["qpos"].tolist() == [5, 6]
+
+
+def test_d3rlpy_2(tmp_path):
+    import h5py
+
+    episodes = SOME * 3
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.update(columns=["observations", "actions"], num_episodes=len(episodes), version="2.1")
+        for k, x in enumerate(each_episode(lambda x: x, episodes)):
+            file.update({f"observations_{k}_{j}": x.obs * (j + 1) for j in range(2)})
+            file.update({f"actions_{k}": x.action, f"rewards_{k}": x.reward[:, None]})
+            file[f"terminated_{k}"] = x.terminal[-1]
+    steps = jax.device_get(jrp.peek(jrp.datasets.from_arrays(tmp_path / "data.h5")).data)
+    fields = steps.obs["0"], steps.next_obs["1"] / 2, steps.terminated, steps.truncated
+    assert [*zip(*fields, strict=True)] == true_steps(episodes, outcomes=False)
+
+
+@pytest.mark.parametrize(
+    ("episodes", "error", "message"),
+    [
+        (joined(one_more, SOME), TypeError, "from_arrays"),
+        ("episodes", TypeError, "list of dicts or of paths"),
+        ([], ValueError, "no whole transition"),
+        ([[1, 2]], TypeError, "episode 0: data must be a dict"),
+    ],
+)
+def test_bad_input(episodes, error, message):
+    with pytest.raises(error, match=message):
+        jrp.datasets.from_episodes(episodes)
