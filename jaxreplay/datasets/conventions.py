@@ -1,4 +1,4 @@
-"""What the columns of a dataset mean, from their names. docs/datasets.md has the same tables."""
+"""What the columns of a dataset mean, from their names. docs/datasets.md says it for users."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -76,21 +76,27 @@ LOOKALIKES = {
     r"done|game_?over|finish|(^|[_.]|episode)(end|ends|ended|last|final|boundary)($|_)": "ends",
 }
 
-_KNOWN_AS = {name: key for key, names in (NAMES | AMBIGUOUS).items() for name in names}
+
+def letters(name: str) -> str:
+    """So that "Next Obs", "nextObs" and "next_obs" are one name."""
+    return re.sub(r"[\s_.-]", "", name.lower())
+
+
+_KNOWN_AS = {letters(name): key for key, names in (NAMES | AMBIGUOUS).items() for name in names}
 
 
 def known_as(name: str) -> str | None:
     """The key in `NAMES` or `AMBIGUOUS` that a column's name stands for, if any."""
-    return _KNOWN_AS.get(name.lower())
+    return _KNOWN_AS.get(letters(name))
 
 
 def precedence(name: str) -> tuple[int, bool]:
     """Sorts known names as the tables list them, and each in lower case before its other forms."""
-    return [*_KNOWN_AS].index(name.lower()), not name.islower()
+    return [*_KNOWN_AS].index(letters(name)), not name.islower()
 
 
 def looks_like(path: str) -> str | None:
-    name = path.rpartition("/")[2].lower()
+    name = re.sub(r"[\s-]+", "_", path.rpartition("/")[2].strip().lower())
     return next((kind for pattern, kind in LOOKALIKES.items() if re.search(pattern, name)), None)
 
 

@@ -82,7 +82,9 @@ def find_table(
         else:
             check_rows(name, mark, [rows], obs_name, obs_rows)
             marks[name] = mark
-    company = {*known.values(), *({"next_step_type"} & {str(name).lower() for name in source})}
+    company = {*known.values()}
+    if any(conventions.letters(str(name)) == "nextsteptype" for name in source):
+        company.add("next_step_type")
     company |= {"next_observations"} if rows < obs_rows else set()
     company |= {"rewards"} if "previous_rewards" in company else set()
     settled = {name for name in columns if columns[name] in NAMES}

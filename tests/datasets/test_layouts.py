@@ -25,6 +25,10 @@ def _small_chunks(monkeypatch):
     monkeypatch.setattr(filling, "_CHUNK_ROWS", 4)
 
 
+def spaced(name):
+    return f" {name.replace('_', ' ').title()} "
+
+
 def read(data, **options):
     buffer = jrp.datasets.from_arrays(data, **SHARED, **options)
     batch = jax.device_get(jrp.transitions(buffer, jrp.peek(buffer).index, gamma=0.5))
@@ -33,7 +37,7 @@ def read(data, **options):
 
 @pytest.mark.parametrize("layout", FLAT)
 @settings(max_examples=12)
-@given(episodes=EPISODES, case=st.sampled_from([str.lower, str.upper, str.title]))
+@given(episodes=EPISODES, case=st.sampled_from([str.lower, str.upper, spaced]))
 def test_a_layout_flat_or_by_episode(layout, episodes, case):
     write, lacks = FLAT[layout]
     expected, summaries = expected_of(lacks, episodes), []
