@@ -10,8 +10,12 @@ import jax.numpy as jnp
 from jaxreplay.aliases import Key, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.packages import require
+from jaxreplay.envs.pure import where_ended
 from jaxreplay.envs.step import Env, Step
 from jaxreplay.records import Transition
+
+# The entries of a state's `info` that describe the step just taken, and so outlast a reset.
+_OF_THE_STEP = ("final_obs", "steps", "truncation", "episode_done", "episode_metrics")
 
 
 class BraxAdapter:
@@ -20,6 +24,8 @@ class BraxAdapter:
     Args:
         env: From `brax.envs.create`, which sets the time limit, or `brax.envs.training.wrap`.
         num_envs: How many copies to step; by default `create`'s `batch_size`.
+        fresh_resets: Start each episode from a new reset, which every step then computes. Brax
+            itself starts all episodes of an environment from the state that it first had.
 
     Attributes:
         example: For `init`. To store extras, use `example.replace(extras=...)`.
@@ -34,10 +40,16 @@ class BraxAdapter:
         (False, True)
     """
 
-    def __init__(self, env: Env, *, num_envs: int | None = None) -> None:
+    def __init__(
+        self, env: Env, *, num_envs: int | None = None, fresh_resets: bool = False
+    ) -> None:
+        self._fresh_resets = scalars.switch("fresh_resets", fresh_resets)
         brax = require("brax.envs", "brax")
         if not isinstance(env, brax.Env):
-            raise TypeError(f"env must be a Brax environment, from brax.envs.create, got {env!r}.")
+            raise TypeError(
+                f"env must be a Brax environment, from brax.envs.create, got {env!r}. For MuJoCo "
+                f"Playground and others, use JaxAdapter."
+            )
         if isinstance(env, brax.training.AutoResetWrapper):
             env = env.env
         layers = [env]
@@ -66,15 +78,16 @@ class BraxAdapter:
 
     def reset(self, key: Key) -> tuple[PyTree, PyTree]:
         """Returns the first observations, and the state for `step`, which is Brax's own."""
-        # Brax tells a batch from the shape of a legacy key.
-        key = jax.random.bits(key, (2,), jnp.uint32)
+        # Brax tells a batch from the shape of a legacy key, which is of the default generator.
+        legacy = jax.random.PRNGKey(0)
+        key = jax.random.bits(scalars.prng_key(key), legacy.shape, legacy.dtype)
         if self.num_envs is not None and self._batch_size is None:
             key = jax.random.split(key, self.num_envs)
         state = self._reset(key)
         return state.obs, state
 
     def step(self, key: Key, state: PyTree, action: jax.Array) -> tuple[PyTree, Step]:
-        """Returns the next state, and the step. `key` is unused: Brax keeps its own."""
+        """Returns the next state, and the step. `key` is used only for `fresh_resets`."""
         after = self._step(state, action)
         done = after.done.astype(bool)
         truncated = after.info.get("truncation", jnp.zeros_like(done)).astype(bool)
@@ -82,6 +95,15 @@ class BraxAdapter:
         transition = Transition(
             state.obs, action, after.reward, done & ~truncated, truncated, final_obs
         )
+        if self._fresh_resets:
+            fresh = self.reset(key)[1]
+            fresh = fresh.replace(
+                reward=after.reward,
+                done=after.done,
+                metrics=after.metrics,
+                info=after.info | {k: x for k, x in fresh.info.items() if k not in _OF_THE_STEP},
+            )
+            after = where_ended(done, fresh, after)
         return after, Step(after.obs, transition, jnp.ones_like(done), after.metrics)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.aliases import Key, PyTree
 from jaxreplay.checks import scalars
@@ -30,7 +31,7 @@ class GymnaxAdapter:
     """
 
     def __init__(self, env: Env, params: PyTree = None, *, num_envs: int | None = None) -> None:
-        require("gymnax", "gymnax")
+        gymnax = require("gymnax", "gymnax")
         if not hasattr(env, "default_params"):
             raise TypeError(
                 f"env must be a gymnax environment, got {env!r}. Try *gymnax.make(name)."
@@ -38,11 +39,13 @@ class GymnaxAdapter:
         self.env, self.params = env, env.default_params if params is None else params
         self.num_envs = None if num_envs is None else scalars.whole_number("num_envs", num_envs)
 
-        def one_step(key: Key) -> Transition:
+        def one_step(key: Key) -> Step:
             action = env.action_space(self.params).sample(key)
-            return self._step_one(key, self._reset_one(key)[1], action)[1].transition
+            return self._step_one(key, self._reset_one(key)[1], action)[1]
 
-        self.example = jax.eval_shape(one_step, jax.random.key(0))
+        self.example = jax.eval_shape(one_step, jax.random.key(0)).transition
+        if not isinstance(env, gymnax.environments.environment.Environment):
+            _check_wrapper(one_step(jax.random.key(0)))
 
     def reset(self, key: Key) -> tuple[PyTree, PyTree]:
         """Returns the first observations, and the state for `step`."""
@@ -62,9 +65,32 @@ class GymnaxAdapter:
 
     def _step_one(self, key: Key, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
         last_obs, inner = state
-        obs, inner, reward, terminated, truncated, info = self.env.step(
-            key, inner, action, self.params
-        )
+        outcome = self.env.step(key, inner, action, self.params)
+        if len(outcome) != 6 or "final_observation" not in outcome[-1]:
+            raise TypeError(
+                f"env.step returned {len(outcome)} values, and must return gymnax 1.1's six, with "
+                f"info['final_observation']. One that resets without it has lost that observation: "
+                f"give JaxAdapter the step that does not reset, which is usually step_env."
+            )
+        obs, inner, reward, terminated, truncated, info = outcome
         final_obs = info["final_observation"]
         transition = Transition(last_obs, action, reward, terminated, truncated, final_obs)
         return (obs, inner), Step(obs, transition, jnp.array(True), info)
+
+
+def _check_wrapper(step: Step) -> None:
+    """Unless an episode ended, its step's final observation must be its observation."""
+    if any(map(scalars.is_traced, jax.tree.leaves(step))):
+        return
+    obs, final = map(jax.tree.leaves, (step.obs, step.transition.next_obs))
+    ended = step.transition.terminated or step.transition.truncated
+    alike = [x.shape for x in obs] == [x.shape for x in final]
+    if not (alike and (ended or all(map(_close, obs, final)))):
+        raise ValueError(
+            "env's wrapper changes the observation, but not info['final_observation']. Have it "
+            "change both, or give JaxAdapter a step that does not reset."
+        )
+
+
+def _close(a: jax.Array, b: jax.Array) -> bool:
+    return np.allclose(a, b, equal_nan=True)

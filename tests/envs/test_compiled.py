@@ -98,3 +98,57 @@ def test_bad_input():
         jrp.envs.BraxAdapter(brax.envs.create("fast", batch_size=2), num_envs=3)
     with pytest.raises(TypeError, match=r"gymnax.make"):
         jrp.envs.GymnaxAdapter("CartPole-v1")
+
+
+@pytest.mark.parametrize(("num_envs", "batch_size"), [(None, None), (2, None), (2, 2)])
+def test_brax_with_fresh_resets(num_envs, batch_size):
+    import brax.envs
+
+    class Scattered(type(brax.envs.get_environment("fast"))):
+        """Shows a number that its reset drew, and that its info keeps."""
+
+        def reset(self, rng):
+            state, name = super().reset(rng), jax.random.uniform(rng)
+            return state.replace(obs=state.obs.at[0].set(name), info={"name": name})
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            return state.replace(obs=state.obs.at[0].set(state.info["name"]))
+
+    env = brax.envs.training.EpisodeWrapper(Scattered(), 4, 1)
+    env = brax.envs.training.VmapWrapper(env, batch_size) if batch_size else env
+    actions = jnp.ones((STEPS, *filter(None, [num_envs]), 1))
+    for fresh, starts in [(False, 1), (True, STEPS // 4)]:
+        steps, _ = play(jrp.envs.BraxAdapter(env, num_envs=num_envs, fresh_resets=fresh), actions)
+        assert ((np.arange(STEPS) % 4 == 3) == steps.truncated.T).all()
+        np.testing.assert_array_equal(steps.next_obs[..., 0], steps.obs[..., 0])
+        assert len(np.unique(steps.obs[..., 0])) == starts * (num_envs or 1)
+        assert (steps.obs[::4, ..., 1] == 0).all()
+
+
+@pytest.mark.parametrize("default", ["threefry2x32", "rbg"])
+def test_brax_with_rbg_keys(default):
+    import brax.envs
+
+    with jax.default_prng_impl(default):
+        env = jrp.envs.BraxAdapter(brax.envs.create("fast", batch_size=2), fresh_resets=True)
+        key = jax.random.key(0, impl="rbg")
+        assert env.step(key, env.reset(key)[1], jnp.ones((2, 1)))[1].obs.shape == (2, 2)
+
+
+def test_gymnax_wrappers_must_keep_the_final_observation():
+    import gymnax
+    from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
+
+    class Changed(GymnaxWrapper):
+        def step(self, *args):
+            return self.change(*self._env.step(*args))
+
+    env = Changed(gymnax.make("CartPole-v1")[0])
+    env.change = lambda obs, state, reward, a, b, info: (obs, state, reward, a | b, info)
+    with pytest.raises(TypeError, match=r"returned 5 values.*JaxAdapter"):
+        jrp.envs.GymnaxAdapter(env)
+    env.change = lambda obs, *rest: (2 * obs, *rest)
+    with pytest.raises(ValueError, match="but not info"):
+        jrp.envs.GymnaxAdapter(env)
+    assert jrp.envs.GymnaxAdapter(LogWrapper(env._env)).example.obs.shape == (4,)

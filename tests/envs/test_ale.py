@@ -1,0 +1,83 @@
+"""ALE's options, wrappers and input. Breakout loses a life within 30 steps of always firing."""
+
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+
+ale_py = pytest.importorskip("ale_py")
+wrappers = pytest.importorskip("gymnasium.wrappers.vector")
+
+
+def breakout(**options):
+    return ale_py.AtariVectorEnv("breakout", 1, **options)
+
+
+def fire(adapter, steps):
+    adapter.reset(seed=[0] if isinstance(adapter, jrp.envs.AleAdapter) else 0)
+    return [adapter.step([1]) for _ in range(steps)]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_life_loss_info_is_refused_by_name_or_stored_whole(mode):
+    with pytest.raises(ValueError, match=r"life_loss_info.*GymnasiumAdapter"):
+        fire(jrp.envs.AleAdapter(breakout(life_loss_info=True, autoreset_mode=mode)), 30)
+    taken = fire(jrp.envs.GymnasiumAdapter(breakout(life_loss_info=True, autoreset_mode=mode)), 130)
+    assert sum(step.transition.terminated[0] for step in taken) == 5
+    assert sum(not step.mask[0] for step in taken) == (mode == "NextStep")  # after the last life
+
+
+def test_a_reset_just_after_an_end():
+    adapter = jrp.envs.AleAdapter(breakout(episodic_life=True))
+    adapter.reset(seed=0)
+    while not adapter.step([1]).transition.terminated[0]:
+        pass
+    obs, step = adapter.reset(), adapter.step([1])
+    assert step.mask[0]
+    np.testing.assert_array_equal(step.obs[:, -2], obs[:, -1])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        wrappers.NormalizeObservation,
+        lambda env: wrappers.TransformObservation(env, lambda x: 255 - x),
+        lambda env: wrappers.TransformObservation(env, lambda x: x[:, ::-1]),
+        lambda env: wrappers.TransformObservation(
+            env, lambda x: np.cumsum(x, 1, np.uint8)[:, ::-1]
+        ),
+        wrappers.FlattenObservation,
+    ],
+)
+def test_a_wrapper_that_changes_the_stacks_is_refused(wrap):
+    with pytest.raises(ValueError, match=r"wrapper.*GymnasiumAdapter"):
+        jrp.envs.AleAdapter(wrap(breakout()))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        wrappers.RecordEpisodeStatistics,
+        wrappers.DictInfoToList,
+        lambda env: wrappers.TransformObservation(env, lambda x: x // 2),
+    ],
+)
+def test_other_wrappers_keep_the_stacks(wrap):
+    adapter = jrp.envs.AleAdapter(wrap(breakout(episodic_life=True)))
+    buffer, seen = jrp.init(adapter.example, 40, num_envs=1, frame_stack=adapter.frame_stack), []
+    obs = adapter.reset(seed=0)
+    for _ in range(40):
+        step = adapter.step([1])
+        buffer = jrp.add(buffer, step.transition, mask=step.mask, donate=True)
+        seen, obs = seen + [obs] * step.mask.sum(), step.obs
+    assert len(seen) == 39
+    np.testing.assert_array_equal(jrp.transitions(buffer, jrp.peek(buffer, 39).index).obs, seen)
+
+
+@pytest.mark.parametrize(
+    ("continuous", "action"), [(True, [[0.5, 0.0, 1.0]]), (False, np.uint8([1])), (False, [1.0])]
+)
+def test_actions_of_any_dtype(continuous, action):
+    adapter = jrp.envs.AleAdapter(breakout(continuous=continuous))
+    adapter.reset(seed=0)
+    np.testing.assert_array_equal(adapter.step(action).transition.action, action)

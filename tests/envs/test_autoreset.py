@@ -1,0 +1,158 @@
+"""Environments that reset in awkward ways. Episode e shows 100e, 100e + 1 and 100e + 2."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+
+gym = pytest.importorskip("gymnasium")
+
+MODES = ["NextStep", "SameStep", "Disabled"]
+BOX = gym.spaces.Box(0, np.inf, (1,))
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # the workers do not use JAX
+
+
+class Counting(gym.Env):
+    observation_space, action_space = BOX, gym.spaces.Discrete(2)
+
+    def __init__(self, reuses=False, stride=100):
+        self.reuses, self.stride, self.episode, self.obs = reuses, stride, -1, np.zeros(1, "f")
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.age = self.episode + 1, 0
+        return self.shown(), {}
+
+    def step(self, action):
+        self.age += 1
+        return self.shown(), 1.0, False, self.age == 2, {}
+
+    def shown(self):
+        self.obs[:] = self.stride * self.episode + self.age
+        return self.obs if self.reuses else self.obs.copy()
+
+
+class Undeclared(gym.vector.VectorEnv):
+    """Hides a vector environment's mode, and may rename or drop its final observations."""
+
+    def __init__(self, mode, final_key="final_obs"):
+        self.inner, self.final_key = vector(mode), final_key
+        self.metadata, self.num_envs = {}, 2
+        self.single_observation_space, self.single_action_space = BOX, Counting.action_space
+        self.observation_space, self.action_space = (
+            self.inner.observation_space,
+            self.inner.action_space,
+        )
+        self.reset = self.inner.reset
+
+    def step(self, actions):
+        *outcome, info = self.inner.step(actions)
+        return *outcome, {self.final_key: info["final_obs"]} if "final_obs" in info else {}
+
+
+def vector(mode, kind=gym.vector.SyncVectorEnv, make=Counting, **options):
+    return kind([make] * 2, autoreset_mode=mode, **options)
+
+
+def stored(adapter, steps, reset=True):
+    """The first environment's steps."""
+    if reset:
+        adapter.reset()
+    taken = [adapter.step([0, 0]) for _ in range(steps)]
+    return [(x.transition.obs[0, 0], x.transition.next_obs[0, 0]) for x in taken if x.mask[0]]
+
+
+FIRST_FOUR = [(0, 1), (1, 2), (100, 101), (101, 102)]
+
+
+def test_an_undeclared_mode_warns_and_is_checked():
+    with pytest.warns(UserWarning, match="declares no autoreset mode") as caught:
+        right, *wrong = (
+            jrp.envs.GymnasiumAdapter(Undeclared(*how))
+            for how in [("NextStep",), ("SameStep",), ("SameStep", "lost")]
+        )
+    assert caught[0].filename == __file__
+    assert stored(right, 5) == FIRST_FOUR
+    for adapter in wrong:
+        with pytest.raises(ValueError, match="autoreset_mode='SameStep'"):
+            stored(adapter, 3)
+
+
+def test_a_mode_in_the_metadata_that_all_environments_share_is_not_trusted(monkeypatch):
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")
+    env = Undeclared("NextStep")
+    del env.metadata
+    with pytest.warns(UserWarning, match="declares no autoreset mode"):
+        jrp.envs.GymnasiumAdapter(env)
+
+
+@pytest.mark.parametrize("given", MODES)
+@pytest.mark.parametrize("true", MODES[:2])
+def test_a_given_mode_is_right_or_contradicted(true, given):
+    env = Undeclared(true, "final_observation")
+    adapter = jrp.envs.GymnasiumAdapter(env, autoreset_mode=gym.vector.AutoresetMode(given))
+    if given == true or (true, given) == ("NextStep", "Disabled"):
+        assert stored(adapter, 5)[:4] == FIRST_FOUR
+    else:
+        with pytest.raises(ValueError, match=f"taken to have autoreset_mode='{given}'"):
+            stored(adapter, 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_reused_array_and_info_as_a_list(mode, as_list):
+    env = vector(mode, make=functools.partial(Counting, reuses=True), copy=False)
+    members = [*env.envs]
+    wrapped = gym.wrappers.vector.DictInfoToList(env) if as_list else env
+    assert stored(jrp.envs.GymnasiumAdapter(wrapped), 5)[:4] == FIRST_FOUR
+    assert env.envs == members
+
+
+def test_a_worker_that_overwrites_its_final_observation_is_refused():
+    env = vector("SameStep", gym.vector.AsyncVectorEnv, functools.partial(Counting, reuses=True))
+    with pytest.raises(ValueError, match="reuses one array"):
+        stored(jrp.envs.GymnasiumAdapter(env), 2)
+    env.close()
+
+
+def test_a_worker_whose_episode_ends_where_the_next_begins_is_not():
+    env = vector("SameStep", gym.vector.AsyncVectorEnv, functools.partial(Counting, stride=2))
+    assert stored(jrp.envs.GymnasiumAdapter(env), 4) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+    env.close()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shared_memory", [None, False, True])
+@pytest.mark.parametrize("options", [None, {"reset_mask": np.array([True, False])}])
+def test_a_reset_just_after_an_end(mode, shared_memory, options):
+    workers = {"kind": gym.vector.AsyncVectorEnv, "shared_memory": shared_memory}
+    env = vector(mode, **({} if shared_memory is None else workers))
+    adapter = jrp.envs.GymnasiumAdapter(env)
+    assert stored(adapter, 2) == FIRST_FOUR[:2]
+    adapter.reset(options=options)
+    later = stored(adapter, 5, reset=False)[:3]
+    env.close()
+    assert [(obs % 100, next_obs - obs) for obs, next_obs in later] == [(0, 1), (1, 1), (0, 1)]
+
+
+def test_a_wrapper_may_reward_a_reset():
+    env = gym.wrappers.vector.TransformReward(vector("NextStep"), lambda reward: reward - 1)
+    assert stored(jrp.envs.GymnasiumAdapter(env), 5) == FIRST_FOUR
+
+
+def test_bad_input():
+    adapter = jrp.envs.GymnasiumAdapter(vector("NextStep"))
+    adapter.reset()
+    with pytest.raises(ValueError, match=r"action has shape \(\), expected \(2,\)"):
+        adapter.step(0)
+    with pytest.raises(ValueError, match="Discrete"):
+        adapter.step([0.5, 1])
+    with pytest.raises(ValueError, match="must be one of"):
+        jrp.envs.GymnasiumAdapter(adapter.env, autoreset_mode="next")
+    with pytest.raises(ValueError, match="single one"):
+        jrp.envs.GymnasiumAdapter(Counting(), autoreset_mode="NextStep")
+    env = vector("SameStep")
+    env.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # as if it were shared
+    with pytest.raises(ValueError, match="does not transform the final"):
+        jrp.envs.GymnasiumAdapter(gym.wrappers.vector.TransformObservation(env, np.negative))
