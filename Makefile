@@ -6,7 +6,7 @@ COMPILERS := .venv-accelerators
 # Neighbouring tests share compiled programs, and worksteal keeps them in one process.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-extras test-core test-accelerators lint docs bench bench-loop
+.PHONY: demo test test-slow test-extras test-recipes test-core test-accelerators lint docs bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
@@ -25,6 +25,10 @@ test-core: $(VENV)/has-test
 # The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
 test-extras: $(addprefix $(VENV)/has-,test examples brax datasets recipes benchmarks)
 	$(BIN)/python $(PYTEST) -m extras
+
+# The manual's recipes for other libraries' environments. Their packages take 2 GB.
+test-recipes: $(addprefix $(VENV)/has-,test recipes heavy-recipes)
+	$(BIN)/python $(PYTEST) -rs tests/envs/test_recipes.py
 
 # Compiles for an H100, and for a TPU if libtpu is installed there, with neither device. The
 # variables keep libtpu from asking a cloud's metadata service what it runs on.

@@ -27,7 +27,10 @@ nav:
       - Epochs: epochs.md
   - Getting data:
       - Environments: environments.md
-      - Offline data and mixing: datasets.md
+      - Recipes for JAX environments: environment_recipes.md
+      - Offline data: datasets.md
+      - Recipes for datasets: dataset_recipes.md
+      - Mixing buffers: mixing.md
   - Long runs:
       - GPUs and TPUs: accelerators.md
       - Hidden copies: copies.md

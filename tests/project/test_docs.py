@@ -18,7 +18,13 @@ from tests.layouts import laid_out_for
 from tests.scripts import stack
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
+# Each section of these needs files or a package of its own, and has a test that gives it those.
+RECIPES = ("dataset_recipes.md", "environment_recipes.md")
+PAGES = [
+    page
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text("utf-8") and page.name not in RECIPES
+]
 # The other pages are slow.
 MARKS = {
     "concepts.md": [],
@@ -40,8 +46,19 @@ EXTRAS = [
 ]
 
 
+def blocks_in(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks_in(page.read_text("utf-8"))
+
+
+def recipes(name):
+    """The code of each section of a page, after that of its introduction."""
+    text = (ROOT / "docs" / name).read_text("utf-8")
+    introduction, *sections = re.split(r"^## ", text, flags=re.MULTILINE)
+    return {x.partition("\n")[0]: "\n".join(blocks_in(introduction + x)) for x in sections}
 
 
 @pytest.mark.slow

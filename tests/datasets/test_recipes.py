@@ -1,0 +1,95 @@
+"""The manual's recipes, on files written as those libraries write them."""
+
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.datasets import layouts
+from tests.datasets.layouts import each_episode, true_steps
+from tests.project.test_docs import recipes
+
+RECIPES = recipes("dataset_recipes.md")
+SOME = [(4, "timeout"), (2, "terminal"), (3, "terminal"), (4, "timeout")]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(name, **given):
+    """The steps that the recipe's buffer holds. Each of their leaves has one number in it."""
+    exec(RECIPES[name], given)
+    held = jax.device_get(jrp.peek(given["buffer"]).data)
+    obs, next_obs, action = (
+        jax.tree.leaves(x)[0].ravel() for x in (held.obs, held.next_obs, held.action)
+    )
+    np.testing.assert_array_equal([action, held.reward], [obs % 7 + 1, obs / 2 + 1])
+    return [*zip(obs, next_obs, held.terminated, held.truncated, strict=True)]
+
+
+def test_every_recipe_has_a_test():
+    assert {f"test_{name.lower().replace('-', '_')}" for name in RECIPES} <= globals().keys()
+
+
+def test_robomimic():
+    import h5py
+
+    with h5py.File("low_dim.hdf5", "w") as file:
+        file["mask/train"] = [b"demo_0"]
+        for x in each_episode(lambda x: x, SOME):
+            demo = file.create_group(f"data/demo_{x.number}")
+            demo.update(
+                actions=x.action[:, None], rewards=x.reward, states=np.ones((len(x.obs), 5))
+            )
+            demo.update({"obs/object": x.obs[:, None], "next_obs/object": x.next_obs[:, None]})
+            demo["dones"] = np.int64(x.obs >= x.obs[-2])
+    assert run("robomimic") == true_steps(SOME, terminations=False)
+
+
+def test_dreamer():
+    Path("train_eps").mkdir()
+    for number, episode in enumerate(each_episode(layouts.dreamer, SOME)):
+        image = episode.pop("observation").reshape(-1, 1, 1, 1).astype(np.uint16)
+        np.savez_compressed(f"train_eps/2024{number}-{len(image)}.npz", image=image, **episode)
+    assert run("Dreamer") == true_steps(SOME)
+
+
+def test_lerobot():
+    import pandas as pd
+
+    def frame(x):
+        columns = {"observation.state": [*x.obs[:, None]], "action": [*x.action[:, None]]}
+        columns |= {"next.reward": x.reward, "next.done": x.obs >= x.obs[-2], "next.success": False}
+        count = np.arange(len(x.obs))
+        return pd.DataFrame(
+            columns
+            | {
+                "episode_index": x.number,
+                "frame_index": count,
+                "timestamp": count / 10,
+                "task_index": 0,
+            }
+        )
+
+    frames = each_episode(frame, SOME)
+    Path("pusht/data/chunk-000").mkdir(parents=True)
+    frames[0].to_parquet("pusht/data/chunk-000/file-000.parquet")
+    pd.concat(frames[1:]).to_parquet("pusht/data/chunk-000/file-001.parquet")
+    assert run("LeRobot") == true_steps(SOME, outcomes=False, terminations=False)
+
+
+@pytest.mark.parametrize("capacity", [9, 20])
+def test_stable_baselines3(capacity):
+    stream = layouts.joined(layouts.FLAT["Stable-Baselines3"][0], SOME)
+    count, rings = len(stream["dones"]), {name: np.zeros((capacity, 2), "f") for name in stream}
+    for t in range(count):
+        for name, column in stream.items():
+            rings[name][t % capacity] = column[t]
+    held = min(count, capacity)
+    old = types.SimpleNamespace(**rings, pos=count % capacity, n_envs=2, size=lambda: held)
+    assert run("Stable-Baselines3", old=old) == true_steps(SOME)[-held:] * 2

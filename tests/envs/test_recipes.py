@@ -1,0 +1,143 @@
+"""The manual's recipes, each against what its library says of the states that were stepped."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import KEY, pick
+from tests.project.test_docs import recipes
+
+RECIPES = recipes("environment_recipes.md")
+STEPS, LIMIT = 300, 20
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # these libraries have many of their own
+
+
+def play(name, module, choose, monkeypatch, limit=LIMIT):
+    """Returns the recipe's variables, the steps stored, and the state before each."""
+    pytest.importorskip(module)
+    adapter, page = jrp.envs.JaxAdapter, {}
+
+    def with_a_short_limit(*args, **options):
+        short = {"max_episode_steps": limit} if "max_episode_steps" in options else {}
+        return adapter(*args, **options | short)
+
+    monkeypatch.setattr(jrp.envs, "JaxAdapter", with_a_short_limit)
+    exec(RECIPES[name], page)
+    env = page["env"]
+
+    def one_step(carry, key):
+        buffer, obs, before = carry
+        state, taken = env.step(key, before, choose(key, obs))
+        return (jrp.add(buffer, taken.transition), taken.obs, state), before.env_state
+
+    start = jrp.init(env.example, STEPS * 8, num_envs=8, min_episode_length=1), *env.reset(KEY)
+    (buffer, *_), states = jax.lax.scan(one_step, start, jax.random.split(KEY, STEPS))
+    assert (jrp.size(buffer), jrp.stats(buffer).breaks) == (STEPS * 8, 0)
+    return page, jax.device_get(jrp.peek(buffer).data), states
+
+
+def any_of(count):
+    return lambda key, _: jax.random.randint(key, (8,), 0, count)
+
+
+def allowed_by(mask):
+    return lambda key, obs: jax.random.categorical(key, jax.numpy.log(1.0 * mask(obs)))
+
+
+def everywhere(function, *args):
+    return jax.device_get(jax.jit(jax.vmap(jax.vmap(function)))(*args))
+
+
+def ages(steps):
+    """How many steps of its episode came before each."""
+    age = [np.zeros(8, int)]
+    for ended in (steps.terminated | steps.truncated)[:-1]:
+        age.append(np.where(ended, 0, age[-1] + 1))
+    return np.array(age)
+
+
+def assert_ends(steps, terminated, limit=LIMIT):
+    np.testing.assert_array_equal(steps.terminated, terminated)
+    timed_out = steps.truncated & ~terminated
+    np.testing.assert_array_equal(timed_out, (ages(steps) + 1 == limit) & ~terminated)
+    assert timed_out.any()
+
+
+def assert_starts_differ(steps):
+    starts = pick(steps.obs, ages(steps) == 0)
+    flat = np.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(starts)], 1)
+    assert len(np.unique(flat, axis=0)) > 8
+
+
+def test_every_recipe_has_a_test():
+    names = {f"test_{name.lower().replace(' ', '_').replace('-', '_')}" for name in RECIPES}
+    assert names <= globals().keys()
+
+
+def test_mujoco_playground(monkeypatch):
+    def choose(key, _):
+        return jax.random.uniform(key, (8, 1), minval=-1)
+
+    page, steps, states = play("MuJoCo Playground", "mujoco_playground", choose, monkeypatch)
+    raw = everywhere(page["game"].step, states, steps.action)
+    chex.assert_trees_all_close((steps.next_obs, steps.reward), (raw.obs, raw.reward), atol=1e-4)
+    assert_ends(steps, raw.done > 0)
+    assert_starts_differ(steps)
+
+
+def test_craftax(monkeypatch):
+    page, steps, states = play("Craftax", "craftax", any_of(17), monkeypatch, limit=150)
+    np.testing.assert_array_equal(states.timestep, ages(steps))
+    np.testing.assert_allclose(steps.obs, everywhere(page["game"].get_obs, states), atol=1e-6)
+    # Its steps are random, so the final observation is told by the player's health in it.
+    health = steps.next_obs[..., -10]
+    np.testing.assert_array_equal(np.round(10 * steps.obs[..., -10]), states.player_health)
+    assert steps.terminated.any()
+    assert_ends(steps, health <= 0, 150)
+    assert_starts_differ(steps)
+
+
+def test_jumanji(monkeypatch):
+    page, steps, states = play("Jumanji", "jumanji", any_of(4), monkeypatch)
+    raw = everywhere(page["game"].step, states, steps.action)[1]
+    chex.assert_trees_all_close((steps.next_obs, steps.reward), (raw.observation, raw.reward))
+    assert steps.terminated.any()
+    assert_ends(steps, np.asarray(raw.last()))
+    assert_starts_differ(steps)
+
+
+def test_pgx(monkeypatch):
+    page, steps, states = play("pgx", "pgx", allowed_by(lambda obs: obs["legal"]), monkeypatch)
+    raw = everywhere(page["game"].step, states, steps.action)
+    np.testing.assert_array_equal(steps.next_obs["board"], raw.observation)
+    np.testing.assert_array_equal(steps.next_obs["board"].sum((2, 3, 4)), ages(steps) + 1)
+    np.testing.assert_array_equal(steps.reward, raw.rewards)
+    np.testing.assert_array_equal(steps.terminated, raw.terminated)
+    assert steps.terminated.sum() > STEPS * 8 // 9
+    assert not steps.truncated.any()
+
+
+def test_xland_minigrid(monkeypatch):
+    page, steps, states = play("XLand-MiniGrid", "xminigrid", any_of(3), monkeypatch)
+    raw = everywhere(lambda *x: page["game"].step(page["params"], *x), states, steps.action)
+    np.testing.assert_array_equal(steps.next_obs, raw.observation)
+    assert steps.terminated.any()
+    assert_ends(steps, raw.reward > 0, page["params"].max_steps)
+    assert_starts_differ(steps)
+
+
+def test_jaxmarl(monkeypatch):
+    def choose(key, obs):
+        return dict(zip(obs, jax.random.randint(key, (3, 8), 0, 5), strict=True))
+
+    page, steps, states = play("JaxMARL", "jaxmarl", choose, monkeypatch)
+    obs, _, rewards, *_ = everywhere(
+        lambda *x: page["game"].step_env(KEY, *x), states, steps.action
+    )
+    chex.assert_trees_all_close(steps.next_obs, obs, atol=1e-5)
+    np.testing.assert_allclose(steps.reward[..., 1], rewards["agent_1"], atol=1e-5)
+    assert_ends(steps, np.zeros_like(steps.terminated))
+    assert_starts_differ(steps)
