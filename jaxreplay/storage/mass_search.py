@@ -33,18 +33,16 @@ class MassSearch:
         """
         tree, upper, noise = self._tree, self._upper_levels, iter(fractions)
         at = _Interval(group, self.totals[group], low, high)
-        # A row's share of a tiny total would be flushed to zero. A power of two changes no ratio.
-        scale = jnp.where(at.mass < 2.0**-32, jnp.float32(2.0**64), 1)[:, None]
         for level in upper:
             # With one family there is nothing to look up.
             masses = take_alone(level, at.node) if len(level) > 1 else level.repeat(len(group), 0)
-            at = _descend(at, masses, scale, next(noise))
+            at = _descend(at, masses, next(noise))
         if self.groups > 1:
             # The upper levels pad each group's nodes, and the stored ones do not.
             padding = (upper[-1].size - len(tree.top)) // self.groups
             at = at._replace(node=at.node - group * padding)
         for height in reversed(range(len(tree.levels))):
-            at = _descend(at, tree.children(height, at.node), scale, next(noise))
+            at = _descend(at, tree.children(height, at.node), next(noise))
         env, slot = at.node // tree.leaves_per_env, at.node % tree.leaves_per_env
         return self._streams.index(env, slot, at.mass > 0), at.mass
 
@@ -58,7 +56,7 @@ class _Interval(NamedTuple):
     high: jax.Array
 
 
-def _descend(at: _Interval, masses: jax.Array, scale: jax.Array, fraction: jax.Array) -> _Interval:
+def _descend(at: _Interval, masses: jax.Array, fraction: jax.Array) -> _Interval:
     """Picks one of each node's children, whose `masses` are `[rows, fan_out]`.
 
         the node     | child 0 |    child 1    | child 2 |
@@ -68,7 +66,10 @@ def _descend(at: _Interval, masses: jax.Array, scale: jax.Array, fraction: jax.A
     Given the child, the point is uniform over the overlap. So each level can draw it afresh, and
     no one float32 has to tell millions of slots apart.
     """
-    ends, fan_out = running_sums(masses * scale), masses.shape[1]
+    ends, fan_out = running_sums(masses), masses.shape[1]
+    # A row's share of a tiny mass would be flushed to zero. A power of two changes no ratio.
+    scale = jnp.where(ends[-1] < 2.0**-32, jnp.float32(2.0**64), 1)
+    ends = [end * scale for end in ends]
     starts = [jnp.zeros_like(at.low), *ends[:-1]]
     low, high = at.low * ends[-1], at.high * ends[-1]
     # The point, as a distance. Added to `low`, a narrow interval's would be rounded away.

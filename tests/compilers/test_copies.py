@@ -78,6 +78,31 @@ def test_reads_and_writes(platform, cycle, transformations, options, init):
 
 
 @on_both
+@pytest.mark.parametrize("pool", [None, 4])
+def test_a_loop_over_an_adapter(platform, pool):
+    def walk(key, x, action):
+        x = x + action + jax.random.normal(key, x.shape)
+        return x, x, x[0], x[1] > 3, False, {}
+
+    options = {"action": jnp.zeros(17), "num_envs": 64, "max_episode_steps": 9, "reset_pool": pool}
+    env = jrp.envs.JaxAdapter(lambda key: (jax.random.normal(key, (17,)),) * 2, walk, **options)
+
+    def one_step(carry, key):
+        state, taken = env.step(key, carry[1], jnp.ones((64, 17)))
+        buffer = jrp.add(carry[0], taken.transition, mask=taken.mask)
+        return (buffer, state), jrp.sample(buffer, key, 32).obs
+
+    def loop(buffer, key):
+        start = buffer, env.reset(key)[1]
+        (buffer, _), batches = jax.lax.scan(one_step, start, jax.random.split(key, 4))
+        return buffer, batches
+
+    with laid_out_for(platform):
+        buffer = jax.eval_shape(lambda: jrp.init(env.example, 2**20, num_envs=64))
+    assert_no_copy(jax.jit(loop, donate_argnums=0), *targets.on_one(platform, (buffer, KEY)))
+
+
+@on_both
 def test_over_four_devices(platform):
     mesh = targets.mesh(platform, 4)
     spread, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("envs"), jax.P()))
