@@ -58,6 +58,8 @@ def check_alignment(table: Table, found: Boundaries) -> None:
         return
     last = found.final if found.final.any() else found.closes
     first = ~last & (after(last) | (np.arange(table.rows) == 0))
+    if last[:-1].any():
+        last = np.append(last[:-1], False)  # the data may stop mid-episode, in a row with no dummy
 
     def dummies(meaning: str) -> tuple[bool, bool]:
         """Whether the column is blank in every episode's first row, and in every last one."""
@@ -72,10 +74,12 @@ def check_alignment(table: Table, found: Boundaries) -> None:
         doubtful = reward_first and (lost_reward or dummies("actions") == (True, False))
     if doubtful and first.any():
         late = {name: f"previous_{meaning}" for name, meaning in names.items()}
+        mixed = {name: late[name] if x == "rewards" else x for name, x in names.items()}
         raise ValueError(
             f"It is not clear which step a row's action and reward belong to. If they led to its "
             f"observation, as in Dreamer and ExORL, pass columns={late}. If they follow it, as in "
-            f"RLDS, pass columns={names}."
+            f"RLDS, pass columns={names}. If the action follows it and the reward led to it, pass "
+            f"columns={mixed}."
         )
 
 

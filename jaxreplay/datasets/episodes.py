@@ -87,6 +87,9 @@ def fill_from_episodes(
             name = f"{number} ({episode})" if isinstance(episode, str | os.PathLike) else number
             with in_episode(name), opened(episode) as source:
                 steps = reader.read(source, is_episode=True)
+                if number and _has_rewards(steps.summary) != _has_rewards(summary):
+                    ours = "has" if _has_rewards(steps.summary) else "has no"
+                    raise ValueError(f"it {ours} 'rewards', unlike the episodes before it.")
                 yield from map(shapes.checked, steps.pieces)
             summary = joined(summary, steps.summary)
             if capacity is None:
@@ -100,3 +103,7 @@ def fill_from_episodes(
             held.append(piece)
             advance(len(piece.reward))
     return fill(held, np.concatenate(lengths), None, keep_newest, progress, settings), summary
+
+
+def _has_rewards(summary: Summary) -> bool:
+    return not {"rewards", "previous_rewards"}.isdisjoint(summary.columns.values())

@@ -13,6 +13,7 @@ import numpy as np
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import kind_of
 from jaxreplay.checks.packages import require
+from jaxreplay.datasets.conventions import known_as
 
 # A dict of columns, a pandas DataFrame, or the path of an `.npz` or HDF5 file.
 Source: TypeAlias = Any
@@ -77,7 +78,10 @@ def as_array(name: str, value: Any) -> Any:
         if isinstance(value, jax.Array) or not hasattr(value, "shape") or hasattr(value, "iloc"):
             value = np.asarray(value)
         if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
-            value = np.array(value.tolist())  # as from Parquet, an array of arrays
+            rows = value.tolist()  # as from Parquet, an array of arrays
+            if known_as(name) in ("rewards", "discounts"):
+                rows = [np.nan if x is None else x for x in rows]  # dm_env's first step has None
+            value = np.array(rows)
     except ValueError:
         raise ValueError(f"data[{name!r}] has rows of different shapes.") from None
     return value

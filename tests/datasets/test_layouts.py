@@ -246,11 +246,18 @@ def test_a_reward_after_and_an_action_before_its_observation(write):
             **{k: layouts.dreamer(x)[k] for k in ("reward", "discount")},
         }
 
-    with pytest.raises(ValueError, match="not clear which step"):
-        read(joined(mixed, SOME))
     columns = {"action": "actions", "reward": "previous_rewards"}
+    for rows in (slice(None), slice(-1)):  # also if the log stops mid-episode
+        with pytest.raises(ValueError, match=f"not clear which step.*columns={columns}"):
+            read({name: values[rows] for name, values in joined(mixed, SOME).items()})
     buffer = jrp.datasets.from_arrays(joined(mixed, SOME), columns=columns, **SHARED)
     assert read_back(buffer) == true_steps(SOME)
+
+
+def test_dm_envs_first_step_has_none_for_its_reward_and_discount():
+    data = {"observation": [0, 1, 2], "action": [0, 5, 6], "step_type": [0, 1, 2]}
+    batch = read(data | {"reward": [None, 1.0, 2.0], "discount": [None, 1.0, 0.0]})
+    assert (batch.action, batch.reward, batch.discount) == ([5, 6], [1, 2], [0.5, 0])
 
 
 def test_a_mask_of_zero_within_an_episode_keeps_its_next_observation():
