@@ -10,9 +10,14 @@ from jaxreplay.operations.ordering import finish_reads
 from jaxreplay.operations.queries import can_sample, size, stats
 from jaxreplay.operations.relabel import relabel
 from jaxreplay.operations.sample import sample
-from jaxreplay.operations.updating import update_extras, update_priorities
+from jaxreplay.operations.updating import (
+    update_extras,
+    update_items,
+    update_priorities,
+    update_rewards,
+)
 from jaxreplay.options import FrameStack, Hindsight, Prioritized, Starts
-from jaxreplay.records import Batch, Draw, Index, Items, Sequence, Stats, Transition
+from jaxreplay.records import Batch, Draw, Index, Items, Location, Sequence, Stats, Transition
 from jaxreplay.returns.nstep import nstep_return
 from jaxreplay.returns.off_policy import retrace, vtrace
 from jaxreplay.returns.on_policy import compute_gae, discounted_return, lambda_return
@@ -20,11 +25,14 @@ from jaxreplay.sampling.draw import draw
 from jaxreplay.sampling.epochs import draw_epoch, num_batches
 from jaxreplay.sampling.future import future
 from jaxreplay.sampling.minibatches import minibatches
+from jaxreplay.sampling.shift import shift
 from jaxreplay.sampling.split import validation_split
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.standardize import standardize
 from jaxreplay.storage import Buffer, Ring
 from jaxreplay.views.items import items, peek
+from jaxreplay.views.locate import locate
+from jaxreplay.views.priorities import priorities
 from jaxreplay.views.sequences import sequences
 from jaxreplay.views.transitions import transitions
 
@@ -38,6 +46,7 @@ __all__ = [
     "Hindsight",
     "Index",
     "Items",
+    "Location",
     "Normalizer",
     "Prioritized",
     "Ring",
@@ -62,11 +71,13 @@ __all__ = [
     "items",
     "lambda_return",
     "load",
+    "locate",
     "minibatches",
     "nstep_return",
     "num_batches",
     "peek",
     "pop",
+    "priorities",
     "push",
     "relabel",
     "retrace",
@@ -74,13 +85,16 @@ __all__ = [
     "sample_mixed",
     "save",
     "sequences",
+    "shift",
     "size",
     "standardize",
     "stats",
     "testing",
     "transitions",
     "update_extras",
+    "update_items",
     "update_priorities",
+    "update_rewards",
     "upgrade",
     "validation_split",
     "vtrace",

@@ -1,6 +1,7 @@
 """Names for the types in public signatures."""
 
 from collections.abc import Hashable, Sequence
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 import jax
@@ -17,6 +18,8 @@ Integer: TypeAlias = int | np.integer | AnyArray
 # One PRNG key, from `jax.random.key` or `jax.random.PRNGKey`.
 Key: TypeAlias = jax.Array
 BatchSize: TypeAlias = int | Sequence[int]
+# What goes between an array's square brackets.
+Subscript: TypeAlias = ArrayLike | slice | EllipsisType | None
 # Names an axis of `vmap` or `shard_map`.
 AxisName: TypeAlias = Hashable
 # Where a buffer lives: on one device, or with its environments spread over a mesh axis.

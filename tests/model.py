@@ -17,6 +17,7 @@ class Entry:
     terminated: bool
     truncated: bool
     next_obs: np.ndarray
+    discount: np.ndarray | float = 1.0
     since_clear: int = 0  # steps of its environment before it
     priority: float = 1.0
 
@@ -42,7 +43,7 @@ class Model:
         self.overwritten = self.evicted = self.breaks = self.refused = 0
         self.largest = 1.0
 
-    def add(self, env, name, obs, action, reward, terminated, truncated, next_obs):
+    def add(self, env, name, obs, action, reward, terminated, truncated, next_obs, discount=1.0):
         log, frames = self.logs[env], [obs]
         if self.held(env) and not log[-1].ends:
             if np.array_equal(log[-1].next_obs, obs):
@@ -51,6 +52,7 @@ class Model:
                 log[-1].truncated = True
                 self.breaks += 1
         entry = Entry(name, env, len(log), frames, action, reward, terminated, truncated, next_obs)
+        entry.discount = discount
         entry.priority, entry.since_clear = self.largest, len(log) - self.cleared_at[env]
         log.append(entry)
         self.entries[name] = entry
@@ -97,12 +99,15 @@ class Model:
             taken.append(entry)
             if entry.ends:
                 break
-        last = taken[-1]
+        last, reward, factor = taken[-1], 0, np.ones_like(first.reward)
+        for entry in taken:
+            reward = reward + factor * entry.reward
+            factor = factor * gamma * entry.discount
         return {
             "obs": self.stacked(first.frames),
             "action": first.action,
-            "reward": sum(gamma**k * entry.reward for k, entry in enumerate(taken)),
-            "discount": np.full_like(first.reward, 0 if last.terminated else gamma ** len(taken)),
+            "reward": reward,
+            "discount": 0 * factor if last.terminated else factor,
             "terminated": last.terminated,
             "truncated": last.truncated,
             "steps": len(taken),
@@ -126,6 +131,36 @@ class Model:
         """This transition and the later ones of its episode."""
         return [entry for entry in self.window(name, self.length) if entry]
 
+    def episode(self, name):
+        """The names of all that is held of this transition's episode."""
+        return [entry.name for entry in self.window(name, self.length, self.length) if entry]
+
+    def shift(self, name, steps, clip=False):
+        """The name of the transition that many steps on, or None."""
+        episode = self.episode(name) if name in self.names() else []
+        if not episode:
+            return None
+        place = episode.index(name) + steps
+        if clip:
+            place = min(max(place, 0), len(episode) - 1)
+        return episode[place] if 0 <= place < len(episode) else None
+
+    def locate(self, name):
+        entry, later = self.entries[name], self.future(name)
+        return {
+            "env": entry.env,
+            "step": len(entry.frames) - 1,
+            "remaining": len(later) - 1,
+            "age": len(self.logs[entry.env]) - 1 - entry.position,
+            "finished": later[-1].ends,
+        }
+
+    def newest(self, count, among=None):
+        """Each environment's newest `count`, of all that is held or of those named."""
+        among = self.names() if among is None else among
+        lists = [[entry.name for entry in log if entry.name in among] for log in self.logs]
+        return {name for names in lists for name in names[::-1][:count]}
+
     def starts(self, rule):
         def eligible(entry):
             number = len(entry.frames) - 1
@@ -134,6 +169,7 @@ class Model:
                 all(window)
                 and (entry.since_clear if rule.cross_episodes else number) % rule.period == 0
                 and (not rule.full_stack or len(entry.frames) >= self.stack)
+                and (not rule.episodes or (entry.is_first and self.future(entry.name)[-1].ends))
             )
 
         return {name for name in self.names() if eligible(self.entries[name])}

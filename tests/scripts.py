@@ -32,14 +32,16 @@ class Setup:
     padding: str = "zeros"
     n_step: int = 1
     reward_shape: tuple = ()
+    discount_shape: tuple | None = None  # None for steps without discounts
 
     def __str__(self):
         return "-".join(map(str, dataclasses.astuple(self)))
 
     def buffer(self, **options):
         obs = np.zeros(2, np.int32)
+        discount = None if self.discount_shape is None else np.ones(self.discount_shape)
         return jrp.init(
-            jrp.Transition(obs, 0, np.zeros(self.reward_shape), False, False, obs, extras=0),
+            jrp.Transition(obs, 0, np.zeros(self.reward_shape), False, False, obs, 0, discount),
             self.capacity,
             num_envs=self.num_envs,
             min_episode_length=self.min_episode_length,
@@ -101,11 +103,15 @@ class World:
         reward = self.rng.integers(-8, 9, self.setup.reward_shape).astype(np.float32)
         flags = event in ("terminated", "both"), event in ("truncated", "both")
         fields = obs, int(self.rng.integers(100)), reward, *flags, self.frame()
+        own = {}
+        if (shape := self.setup.discount_shape) is not None:
+            own["discount"] = self.rng.choice(np.float32([1, 1, 1, 0, -1, 0.5, 2]), shape)
         if event == "masked":
-            return jrp.Transition(obs, -1, reward * np.nan, True, True, obs, extras=-1)
-        self.model.add(env, self.count, *fields)
+            own = {name: value * np.nan for name, value in own.items()}
+            return jrp.Transition(obs, -1, reward * np.nan, True, True, obs, extras=-1, **own)
+        self.model.add(env, self.count, *fields, **own)
         self.obs[env] = self.frame() if any(flags) else fields[-1]
-        return jrp.Transition(*fields, extras=self.count)
+        return jrp.Transition(*fields, extras=self.count, **own)
 
 
 def stack(trees):

@@ -44,10 +44,19 @@ def describe_example(example: Transition) -> Transition:
                 f"example.{name} has shape {single[name].shape}, expected (). The example is one "
                 f"transition: drop the batch axis from every leaf, and pass num_envs."
             )
+    if example.discount is not None:
+        single["discount"] = _describe_real("discount", example.discount)
     spec = arrays.describe("example", example.replace(**single))
     _check_alike(spec.obs, spec.next_obs)
     wide = spec.reward.dtype == jnp.float64
     reward = jax.ShapeDtypeStruct(spec.reward.shape, jnp.float64 if wide else jnp.float32)
+    if spec.discount is not None:
+        if spec.discount.shape not in ((), reward.shape):
+            raise ValueError(
+                f"example.discount has shape {spec.discount.shape}, expected () or the reward's "
+                f"{reward.shape}."
+            )
+        spec = spec.replace(discount=jax.ShapeDtypeStruct(spec.discount.shape, reward.dtype))
     return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
 
 

@@ -36,13 +36,38 @@ def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
     return value
 
 
-def counter(name: str, value: Any) -> Any:
-    """Checks an integer that may be traced. A concrete one must be at least 0."""
+def counter(name: str, value: Any, minimum: int = 0) -> Any:
+    """Checks an integer that may be traced. A concrete one must be at least `minimum`."""
     if not is_traced(value):
-        return min(whole_number(name, value, minimum=0), INT32_MAX)
+        return min(whole_number(name, value, minimum), INT32_MAX)
     if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
-        raise TypeError(f"{name} must be one integer, got {value.dtype} of shape {value.shape}.")
-    return value
+        hint = " Round it, and convert it with .astype(int)." * (value.shape == ())
+        raise TypeError(
+            f"{name} must be one integer, got {value.dtype} of shape {value.shape}.{hint}"
+        )
+    return saturated(value)
+
+
+def saturated(integers: Any) -> Any:
+    """Returns int32 that can be negated. What is further from 0 stops at 2**31 - 1."""
+    limits = jnp.iinfo(integers.dtype)
+    bounds = max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX)
+    return integers.clip(*np.array(bounds, integers.dtype)).astype(np.int32)
+
+
+def horizon(n_step: Any, max_n_step: Any) -> tuple[int, Any]:
+    """Returns the most steps to read, which is static, and with `max_n_step` how many of those."""
+    if max_n_step is None:
+        if is_traced(n_step):
+            raise TypeError(
+                "n_step fixes a shape, so it cannot be traced. Pass a Python int, or give its "
+                "largest value as max_n_step."
+            )
+        return whole_number("n_step", n_step), None
+    most, n_step = whole_number("max_n_step", max_n_step), counter("n_step", n_step, minimum=1)
+    if not is_traced(n_step) and n_step > most:
+        raise ValueError(f"n_step is {n_step}, but max_n_step is {most}.")
+    return most, n_step
 
 
 def batch_shape(batch_size: Any) -> Shape:

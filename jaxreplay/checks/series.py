@@ -27,14 +27,28 @@ def check_alike(reward: Any, **others: Any) -> dict[str, AnyArray]:
 def check_flags(name: str, value: Any, shape: Shape, like: str = "reward's") -> AnyArray:
     """Checks flags for rewards of `shape`. Agents that share an environment may share its flags."""
     flags = arrays.flags(name, value)
-    if flags.shape != shape[: max(flags.ndim, 2)]:
-        shared = f", or {shape[:2]} for all agents alike" if len(shape) > 2 else ""
-        raise ValueError(f"{name} has shape {flags.shape}, expected {like} {shape}{shared}.")
+    _check_per_step(name, flags, shape, like)
     return flags
 
 
 def optional_flags(name: str, value: Any, shape: Shape, like: str = "reward's") -> AnyArray | None:
     return None if value is None else check_flags(name, value, shape, like)
+
+
+def optional_discount(value: Any, shape: Shape) -> AnyArray | None:
+    """Checks the steps' own discounts: shaped as flags are, or one number for all steps."""
+    if value is None:
+        return None
+    discount = floats("discount", value)
+    if discount.ndim:
+        _check_per_step("discount", discount, shape, "reward's")
+    return discount
+
+
+def _check_per_step(name: str, array: AnyArray, shape: Shape, like: str) -> None:
+    if array.shape != shape[: max(array.ndim, 2)]:
+        shared = f", or {shape[:2]} for all agents alike" if len(shape) > 2 else ""
+        raise ValueError(f"{name} has shape {array.shape}, expected {like} {shape}{shared}.")
 
 
 def widen(*series: jax.Array) -> list[jax.Array]:
@@ -44,7 +58,7 @@ def widen(*series: jax.Array) -> list[jax.Array]:
 
 
 def spread(flags: jax.Array | None, like: jax.Array, default: bool = False) -> jax.Array:
-    """Gives checked flags the shape of `like`. None stands for `default` everywhere."""
+    """Gives checked flags or discounts the shape of `like`. None stands for `default`."""
     if flags is None:
         return jnp.full(like.shape, default)
     return jax.lax.broadcast_in_dim(flags, like.shape, range(flags.ndim))

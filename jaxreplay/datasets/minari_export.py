@@ -74,6 +74,8 @@ def to_minari(
     if Facts(buffer).shards is not None:
         raise ValueError("to_minari reads one device: save this buffer, and load it onto one.")
     minari, spec = require("minari", "datasets"), Facts(buffer).spec
+    if spec.discount is not None:
+        raise ValueError("Minari has no place for a step's discount. Use jaxreplay.save instead.")
     for path, leaf in jax.tree.leaves_with_path(spec):
         if is_key(leaf.dtype) or leaf.dtype.kind not in "biuf":
             raise TypeError(

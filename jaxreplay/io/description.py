@@ -1,6 +1,5 @@
 """What a checkpoint holds, apart from its data: the arguments that would allocate it."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ from jaxreplay.io import structure
 from jaxreplay.io.structure import Json
 from jaxreplay.operations.making import init, init_ring
 from jaxreplay.options import FrameStack, Prioritized, Starts
+from jaxreplay.options.starts import settings_of
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.storage import Buffer, Cut, Facts, Ranked, Ring
 
@@ -65,7 +65,7 @@ def describe(name: str, value: Any) -> Json:
         options |= {
             "min_episode_length": facts.min_episode_length,
             "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
-            "starts": facts.starts and dataclasses.asdict(facts.starts),
+            "starts": facts.starts and settings_of(facts.starts),
         }
     return {"kind": kind, "stack": [*facts.vmapped_shape], "options": options, "example": example}
 

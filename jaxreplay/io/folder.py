@@ -17,7 +17,7 @@ import filelock
 
 from jaxreplay.io.structure import Json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _LOCK = "jaxreplay.json", "jaxreplay.lock"
 _DATA = re.compile(r"jaxreplay-data-[0-9a-f]{16}")
 

@@ -31,7 +31,7 @@ def init(
 
     Args:
         example: One unbatched transition, of arrays or `jax.ShapeDtypeStruct`s. `obs`, `action`
-            and `extras` keep their dtypes; rewards are stored in at least float32.
+            and `extras` keep their dtypes; rewards and discounts are stored in at least float32.
         capacity: Transitions over all environments, rounded up to a multiple of `num_envs`.
             Each environment keeps its newest. Its observations must fit in 2**31 - 1 slots.
         num_envs: The length of the leading axis in `add`. None means there is no such axis.
@@ -42,7 +42,7 @@ def init(
             at least this long; shorter ones evict old transitions early. With 1 it always fills,
             at twice the memory for observations. The default is 1 for observations under 1 KiB,
             and 16 for larger ones or with `frame_stack`.
-        starts: Limits draws to eligible starts, such as those of full sequences.
+        starts: Limits draws to eligible starts, such as those of full sequences or episodes.
         device: A `jax.Device` to live on; or a `NamedSharding` such as `NamedSharding(mesh,
             jax.P("envs"))`, to spread the environments over that mesh axis.
 
@@ -132,6 +132,11 @@ def _check_starts(starts: Any, frame_stack: FrameStack | None, room: int, num_en
         raise ValueError(
             f"capacity leaves each environment {room} transitions, too few for the window of "
             f"{window} that starts asks for. Raise capacity to at least {window * num_envs}."
+        )
+    if starts.episodes and room > MAX_STEP:
+        raise ValueError(
+            f"capacity leaves each environment {room:,} transitions, past the limit of 2**29 - 1 "
+            f"for starts with episodes=True."
         )
     if starts.full_stack and frame_stack is None:
         raise ValueError("starts has full_stack=True, but init was given no frame_stack.")

@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.aliases import ArrayLike, BatchSize, Key, PyTree, Scalar, Shape
+from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import arrays, scalars
 from jaxreplay.records import Batch, Draw, Items, Sequence
 from jaxreplay.runtime.xla import select
 from jaxreplay.sampling.draw import Request, check_request, compiled_draw
 from jaxreplay.sampling.shares import deal_rows
-from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store, dead_unless
+from jaxreplay.storage import Buffer, Facts, Ring, Store, check_store
+from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import compiled_items
 from jaxreplay.views.sequences import PER_SEQUENCE
-from jaxreplay.views.transitions import check_horizon, compiled_transitions
+from jaxreplay.views.transitions import compiled_transitions
 
 
 def sample_mixed(
@@ -27,11 +28,13 @@ def sample_mixed(
     batch_size: BatchSize,
     *,
     shares: ArrayLike | None = None,
-    n_step: int = 1,
+    n_step: Integer = 1,
+    max_n_step: int | None = None,
     gamma: Scalar | None = None,
     beta: Scalar = 1.0,
     uniform: bool = False,
     normalize: bool = True,
+    newest: Integer | tuple[Integer | None, ...] | list[Any] | None = None,
     view: Callable[[Any, Draw], Batch | Sequence | Items] | None = None,
 ) -> tuple[Any, jax.Array]:
     """Samples one batch of exactly `batch_size` from several buffers, or several rings.
@@ -45,11 +48,13 @@ def sample_mixed(
         batch_size: An int or a shape, whose last axis is shared out. Static.
         shares: One number of at least 0 for each buffer, in any unit; equal by default. They may
             be traced. Numbers of rows that are not whole are rounded up or down at random.
-        n_step: The most steps to read. Static.
+        n_step: The most steps to read. Static, unless `max_n_step` is given.
+        max_n_step: Lets `n_step` be traced, as in `transitions`.
         gamma: The discount, as in `sample`.
         beta: As in `sample`. A weight corrects for its own buffer's priorities, not for the shares.
         uniform: Draw uniformly, even from buffers with priorities.
         normalize: As in `sample`.
+        newest: As in `draw`: for all buffers, or a tuple with a number or None for each.
         view: `(buffer, draw) -> what is read`, in place of `transitions`; for sequences, say.
 
     Returns:
@@ -69,23 +74,29 @@ def sample_mixed(
     horizons = []
     for buffer in buffers:
         check_store(buffer)
-        horizons.append(check_horizon(buffer, n_step, gamma))
+        horizons.append(check_horizon(buffer, n_step, max_n_step, gamma))
         if Facts(buffer).shard_axis().name is not None:
             raise ValueError("Mix sharded buffers from jax.jit, outside your own shard_map.")
-    if view is not None and (n_step != 1 or gamma is not None):
+    if view is not None and (max_n_step is not None or n_step != 1 or gamma is not None):
         raise ValueError("With view, pass n_step and gamma to the function that it calls instead.")
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    request = check_request(buffers[0], shape, beta, uniform, normalize)
+    newest = newest if isinstance(newest, tuple | list) else [newest] * len(buffers)
+    if len(newest) != len(buffers):
+        raise ValueError(f"newest has {len(newest)} entries, expected one for each buffer.")
+    requests = [
+        check_request(buffer, shape, beta, uniform, normalize, count)
+        for buffer, count in zip(buffers, newest, strict=True)
+    ]
     checked = _check_shares(shares, len(buffers))
 
-    def read(buffer: Store, drawn: Draw, horizon: tuple[int, Any]) -> Batch | Sequence | Items:
+    def read(buffer: Store, drawn: Draw, horizon: Horizon) -> Batch | Sequence | Items:
         if view is not None:
             return view(buffer, drawn)
         if isinstance(buffer, Ring):
             return compiled_items(buffer, drawn)
-        return compiled_transitions(buffer, drawn, *horizon)
+        return compiled_transitions(buffer, drawn, horizon)
 
-    draws, source = _draw_mixed(tuple(buffers), key, shape, request, checked)
+    draws, source = _draw_mixed(tuple(buffers), key, shape, requests, checked)
     return _merge(list(map(read, buffers, draws, horizons)), source), source
 
 
@@ -105,14 +116,18 @@ def _check_shares(shares: Any, count: int) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnames="shape")
 def _draw_mixed(
-    stores: tuple[Store, ...], key: Key, shape: Shape, request: Request, given: list[jax.Array]
+    stores: tuple[Store, ...],
+    key: Key,
+    shape: Shape,
+    requests: list[Request],
+    given: list[jax.Array],
 ) -> tuple[list[Draw], jax.Array]:
     """How many rows a buffer gets is not static, so each draws them all and keeps its own."""
     deal_key, *keys = jax.random.split(key, 1 + len(stores))
     # Each through its own compiled call, since the buffers may be sharded differently.
     draws = [
         compiled_draw(store, key, shape, request.replace(normalize=False))
-        for store, key in zip(stores, keys, strict=True)
+        for store, key, request in zip(stores, keys, requests, strict=True)
     ]
     shares = jnp.stack([share.astype(jnp.float32) for share in given])
     usable = jnp.stack([each.valid.any() for each in draws]) & (shares > 0) & jnp.isfinite(shares)
@@ -124,10 +139,10 @@ def _draw_mixed(
         valid = each.valid & (source == k)
         weight = jnp.where(valid, each.weight, 0)
         probability = jnp.where(valid, each.probability * fractions[k], 0)
-        return Draw(dead_unless(valid, each.index), valid, weight, probability)
+        return Draw(each.index.where(valid), valid, weight, probability)
 
     draws = [own_rows(k, each) for k, each in enumerate(draws)]
-    if request.normalize:
+    if requests[0].normalize:
         weights = jnp.stack([each.weight for each in draws])
         largest = weights.max(initial=jnp.finfo(jnp.float32).tiny)
         draws = [each.replace(weight=each.weight / largest) for each in draws]

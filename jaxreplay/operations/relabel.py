@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.aliases import Key, PyTree, Scalar
+from jaxreplay.aliases import Integer, Key, PyTree, Scalar
 from jaxreplay.checks import arrays, casts, scalars, trees
 from jaxreplay.checks.records import as_draw
 from jaxreplay.options import Hindsight
@@ -17,8 +17,9 @@ from jaxreplay.runtime.xla import select
 from jaxreplay.sampling.future import choose_future
 from jaxreplay.sampling.shares import deal_rows
 from jaxreplay.storage import Buffer, Cut, Facts, check_store, compiled
+from jaxreplay.views.horizon import Horizon, check_horizon, sum_steps
 from jaxreplay.views.sequences import read_sequences
-from jaxreplay.views.transitions import check_horizon, read_transitions, sum_steps
+from jaxreplay.views.transitions import read_transitions
 
 
 def relabel(
@@ -29,7 +30,8 @@ def relabel(
     *,
     share: Scalar = 0.8,
     goal: Draw | Index | None = None,
-    n_step: int = 1,
+    n_step: Integer = 1,
+    max_n_step: int | None = None,
     gamma: Scalar | None = None,
 ) -> Batch:
     """Like `transitions`, but a share of the rows get a new goal.
@@ -45,7 +47,8 @@ def relabel(
         share: Of the last axis, rounded up or down at random. In [0, 1]; may be traced.
         goal: For each row, the transition whose `next_obs` achieves its new goal. By default
             `future`'s uniform choice. A row whose goal is dead stays as stored.
-        n_step: The most steps to read. Static.
+        n_step: The most steps to read. Static, unless `max_n_step` is given.
+        max_n_step: Lets `n_step` be traced, as in `transitions`.
         gamma: The discount, as in `transitions`.
 
     Example:
@@ -67,12 +70,12 @@ def relabel(
     goal = None if goal is None else as_draw(goal, "goal").index
     if goal is not None and goal.shape != drawn.index.shape:
         raise ValueError(f"goal has shape {goal.shape}, expected index's {drawn.index.shape}.")
-    n_step, gamma = check_horizon(buffer, n_step, gamma)
+    horizon = check_horizon(buffer, n_step, max_n_step, gamma)
     share = scalars.scalar("share", share, maximum=1)
-    return _relabel(buffer, key, drawn, hindsight, share, goal, n_step, gamma)
+    return _relabel(buffer, key, drawn, hindsight, share, goal, horizon)
 
 
-@compiled(drawn=Cut.BATCH, goal=Cut.BATCH, returns=Cut.BATCH, static=("n_step",))
+@compiled(drawn=Cut.BATCH, goal=Cut.BATCH, returns=Cut.BATCH)
 def _relabel(
     buffer: Buffer,
     key: Key,
@@ -80,21 +83,20 @@ def _relabel(
     hindsight: Hindsight,
     share: jax.Array,
     goal: Index | None,
-    n_step: int,
-    gamma: jax.Array | None,
+    horizon: Horizon,
 ) -> Batch:
     shape, share = drawn.index.shape, share.astype(jnp.float32)
     rows_key, goal_key = jax.random.split(Facts(buffer).shard_axis().own_key(key))
     if goal is None:
         goal = choose_future(buffer, goal_key, drawn.index, None, "uniform")
-    reached = read_transitions(buffer, as_draw(goal), 1, None)
-    window = read_sequences(buffer, drawn, n_step, 0, False)
+    reached = read_transitions(buffer, as_draw(goal), Horizon(most=1))
+    window = read_sequences(buffer, drawn, horizon.most, 0, False)
     stored = Transition(**{name: getattr(window, name) for name in Transition.__dataclass_fields__})
 
     # Every step of every row is aimed at the row's goal. Only the picked rows keep the result.
     aim, rows = jax.vmap(functools.partial(_aim_at, hindsight)), math.prod(shape)
     aimed = jax.vmap(aim, (0, None))(
-        jax.tree.map(lambda x: x.reshape(n_step, rows, *x.shape[1 + len(shape) :]), stored),
+        jax.tree.map(lambda x: x.reshape(len(x), rows, *x.shape[1 + len(shape) :]), stored),
         jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(shape) :]), reached.next_obs),
     )
     picked = deal_rows(rows_key, shape, jnp.stack([share, 1 - share])) == 0
@@ -103,7 +105,7 @@ def _relabel(
         lambda new, old: select(changed, new.reshape(old.shape), old), aimed, stored
     )
 
-    outcome = sum_steps(window.valid, steps.reward, steps.terminated, steps.truncated, gamma)
+    outcome = sum_steps(window.valid, steps, horizon)
     first, last = jax.tree.map(lambda x: x[0], steps), jnp.maximum(outcome["steps"] - 1, 0)
     return Batch(
         obs=first.obs,

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import overload
 
-import jax
-
-from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
+from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
 from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.sampling.split import Split
 from jaxreplay.storage import Buffer, Cut, Ring, check_store, compiled
+from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import read_items
-from jaxreplay.views.transitions import check_horizon, read_transitions
+from jaxreplay.views.transitions import read_transitions
 
 
 @overload
@@ -22,12 +21,14 @@ def sample(
     key: Key,
     batch_size: BatchSize,
     *,
-    n_step: int = 1,
+    n_step: Integer = 1,
+    max_n_step: int | None = None,
     gamma: Scalar | None = None,
     beta: Scalar = 1.0,
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    newest: Integer | None = None,
     split: Split | None = None,
     axis_name: AxisName | None = None,
 ) -> Batch: ...
@@ -41,6 +42,7 @@ def sample(
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    newest: Integer | None = None,
     split: Split | None = None,
     axis_name: AxisName | None = None,
 ) -> Items: ...
@@ -49,12 +51,14 @@ def sample(
     key: Key,
     batch_size: BatchSize,
     *,
-    n_step: int = 1,
+    n_step: Integer = 1,
+    max_n_step: int | None = None,
     gamma: Scalar | None = None,
     beta: Scalar = 1.0,
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    newest: Integer | None = None,
     split: Split | None = None,
     axis_name: AxisName | None = None,
 ) -> Batch | Items:
@@ -64,12 +68,14 @@ def sample(
         buffer: From `init` or `init_ring`.
         key: One PRNG key, typed or legacy.
         batch_size: An int or a shape. Static.
-        n_step: The most steps to read as one transition. Static.
-        gamma: The discount, a scalar in [0, 1] that may be traced. Needed if `n_step > 1`.
+        n_step: The most steps to read as one transition. Static, unless `max_n_step` is given.
+        max_n_step: Lets `n_step` be traced, as in `transitions`.
+        gamma: The discount, a scalar in [0, 1] that may be traced. Needed for more than one step.
         beta: The exponent of the importance weights, with priorities. May be traced.
         uniform: Draw uniformly, even from a buffer with priorities.
         normalize: Divide the weights by their maximum in the batch.
         per_env: Draw as many from each environment, as in `draw`.
+        newest: Draw only from each environment's newest that many, as in `draw`.
         split: Draw only from one side of a `validation_split`.
         axis_name: For a buffer sharded inside `shard_map` or `vmap`, as in `draw`.
 
@@ -84,22 +90,19 @@ def sample(
         ((2, 3), [0.5, 0.5])
     """
     check_store(buffer)
-    n_step, gamma = check_horizon(buffer, n_step, gamma)
+    horizon = check_horizon(buffer, n_step, max_n_step, gamma)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    request = check_request(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
-    return _sample(buffer, key, shape, request, n_step, gamma)
+    request = check_request(
+        buffer, shape, beta, uniform, normalize, newest, per_env, split, axis_name
+    )
+    return _sample(buffer, key, shape, request, horizon)
 
 
-@compiled(returns=Cut.BATCH, static=("shape", "n_step"))
+@compiled(returns=Cut.BATCH, static=("shape",))
 def _sample(
-    store: Buffer | Ring,
-    key: Key,
-    shape: Shape,
-    request: Request,
-    n_step: int,
-    gamma: jax.Array | None,
+    store: Buffer | Ring, key: Key, shape: Shape, request: Request, horizon: Horizon
 ) -> Batch | Items:
     drawn = draw_requested(store, key, shape, request)
     if isinstance(store, Ring):
         return read_items(store, drawn)
-    return read_transitions(store, drawn, n_step, gamma)
+    return read_transitions(store, drawn, horizon)

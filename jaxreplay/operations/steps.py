@@ -36,6 +36,8 @@ def check_steps(store: Store, steps: PyTree, mask: Any, priority: Any, timed: bo
         mask = arrays.flags("mask", mask)
         arrays.check_shape("mask", mask, axes)
     steps = schema.conform(steps, axes, mask)
+    if not isinstance(store, Ring) and steps.discount is not None:
+        _check_finite(f"{name}.discount", steps.discount, mask)
     if priority is not None:
         priority = check_priorities(store, priority, axes.shape, "step" if timed else "environment")
     return Checked(steps, mask, priority)
@@ -56,6 +58,14 @@ def check_priorities(store: Store, priority: Any, shape: Shape, one_for_each: st
         xp: Any = np if isinstance(array, np.ndarray) else jnp
         array = xp.where(xp.isfinite(array), array.clip(-_FLOAT32_MAX, _FLOAT32_MAX), array)
     return array if array.dtype == np.float32 else array.astype(np.float32)
+
+
+def _check_finite(name: str, array: AnyArray, mask: Any) -> None:
+    """Only on the host. For JAX's arrays, the write refuses such a step and counts it."""
+    if isinstance(array, np.ndarray) and not isinstance(mask, jax.Array):
+        values = array if mask is None else array[mask]
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name} must be finite, got {values[~np.isfinite(values)][0]}.")
 
 
 def _count_steps(store: Store, schema: trees.Schema, steps: PyTree) -> int:

@@ -8,12 +8,14 @@ from jaxreplay.checks import arrays, trees
 from jaxreplay.checks.records import as_draw
 from jaxreplay.operations.steps import check_priorities
 from jaxreplay.records import Draw, Index
-from jaxreplay.storage import AnyStore, Buffer, Cut, Facts, check_store, compiled
+from jaxreplay.storage import AnyStore, Buffer, Cut, Facts, Ring, check_store, compiled
 
 _set_priorities = compiled(index=Cut.BATCH, priority=Cut.BATCH, returns=Cut.ENVS)(
     storage.set_priorities
 )
 _set_extras = compiled(index=Cut.BATCH, leaves=Cut.BATCH, returns=Cut.ENVS)(storage.set_extras)
+_set_items = compiled(index=Cut.BATCH, leaves=Cut.BATCH, returns=Cut.ENVS)(storage.set_items)
+_set_rewards = compiled(index=Cut.BATCH, reward=Cut.BATCH, returns=Cut.ENVS)(storage.set_rewards)
 
 
 def update_priorities(
@@ -69,6 +71,61 @@ def update_extras(
     """
     check_store(buffer, Buffer)
     index = as_draw(index).index
-    axes = arrays.Axes(("*index.shape",), index.shape, hints=False)
-    leaves = trees.conform_some("extras", extras, Facts(buffer).spec.extras, axes)
+    leaves = trees.conform_some("extras", extras, Facts(buffer).spec.extras, _axes_of(index))
     return _set_extras(buffer, index, leaves, donate=donate)
+
+
+def update_rewards(
+    buffer: Buffer, index: Draw | Index, reward: ArrayLike, *, donate: bool = False
+) -> Buffer:
+    """Returns the buffer with new rewards for these steps, which every later read sums afresh.
+
+    Dead indices are dropped, and of duplicates the last wins.
+
+    Args:
+        buffer: From `init`.
+        index: Of any shape; or a `Draw`.
+        reward: `[*index.shape, ...]`: each step's own reward, and not a sum over several.
+        donate: As in `add`.
+
+    Example:
+        >>> t, zeros = jnp.arange(3), jnp.zeros(3, int)
+        >>> buffer = jrp.init(jrp.Transition(0, 0, 0.0, False, False, 0), 3)
+        >>> buffer = jrp.extend(buffer, jrp.Transition(t, zeros, zeros, zeros, zeros, t + 1))
+        >>> index = jrp.peek(buffer).index
+        >>> buffer = jrp.update_rewards(buffer, index[1], 4.0)
+        >>> jrp.transitions(buffer, index, n_step=3, gamma=0.5).reward.tolist()
+        [2.0, 4.0, 0.0]
+    """
+    check_store(buffer, Buffer)
+    index = as_draw(index).index
+    reward = trees.conform("reward", reward, Facts(buffer).spec.reward, _axes_of(index))
+    return _set_rewards(buffer, index, reward, donate=donate)
+
+
+def update_items(ring: Ring, index: Draw | Index, data: PyTree, *, donate: bool = False) -> Ring:
+    """Returns the ring with new contents for these items, whose places and priorities stay.
+
+    Dead indices are dropped. Of duplicates the last wins, in every leaf.
+
+    Args:
+        ring: From `init_ring`. A buffer has `update_rewards` and `update_extras` instead.
+        index: Of any shape; or a `Draw`.
+        data: Leaves `[*index.shape, ...]`. Those that are left out or None stay as they are.
+        donate: As in `add`.
+
+    Example:
+        >>> ring = jrp.add(jrp.init_ring({"board": 0, "value": 0.0}, 8), {"board": 7, "value": 0.0})
+        >>> one = jrp.draw(ring, jax.random.key(0), ())
+        >>> ring = jrp.update_items(ring, one, {"value": 0.5})
+        >>> jax.tree.map(lambda leaf: leaf.item(), jrp.items(ring, one).data)
+        {'board': 7, 'value': 0.5}
+    """
+    check_store(ring, Ring)
+    index = as_draw(index).index
+    leaves = trees.conform_some("data", data, Facts(ring).spec, _axes_of(index))
+    return _set_items(ring, index, leaves, donate=donate)
+
+
+def _axes_of(index: Index) -> arrays.Axes:
+    return arrays.Axes(("*index.shape",), index.shape, hints=False)

@@ -10,7 +10,7 @@ from jaxreplay.checks import scalars
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Starts:
     """Given to `init`, limits every draw to the transitions that meet all of these conditions.
 
@@ -23,6 +23,8 @@ class Starts:
         period: Only every `period`-th step is a start, counted from its episode's first step or,
             with `cross_episodes`, from its environment's.
         full_stack: The start's frame stack needs no padding.
+        episodes: The start is the first step of an episode that has ended and is held whole. Of the
+            other conditions this takes only `length`, as the shortest episode to draw.
 
     Example:
         >>> t, zeros = jnp.arange(7), jnp.zeros(7, int)
@@ -38,6 +40,7 @@ class Starts:
     cross_episodes: bool = False
     period: int = 1
     full_stack: bool = False
+    episodes: bool = False
 
     def __post_init__(self) -> None:
         normalized = {
@@ -46,6 +49,23 @@ class Starts:
             "cross_episodes": scalars.switch("cross_episodes", self.cross_episodes),
             "period": scalars.whole_number("Starts' period", self.period),
             "full_stack": scalars.switch("full_stack", self.full_stack),
+            "episodes": scalars.switch("episodes", self.episodes),
         }
         for field, value in normalized.items():
             object.__setattr__(self, field, value)
+        if self.episodes and (
+            self.burn_in or self.cross_episodes or self.period > 1 or self.full_stack
+        ):
+            raise ValueError(
+                "With episodes=True every start is an episode's first step, so Starts takes no "
+                "burn_in, cross_episodes, period or full_stack."
+            )
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in settings_of(self).items())
+        return f"{type(self).__qualname__}({settings})"
+
+
+def settings_of(starts: Starts) -> dict[str, int]:
+    """As checkpoints record them. Those of release 0.1 have no `episodes`, and must still match."""
+    return {name: value for name, value in vars(starts).items() if name != "episodes" or value}

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks import scalars
-from jaxreplay.checks.series import check_alike, check_flags, optional_flags, spread, widen
+from jaxreplay.checks.series import (
+    check_alike,
+    check_flags,
+    optional_discount,
+    optional_flags,
+    spread,
+    widen,
+)
 from jaxreplay.runtime.mapped import vary_with
 
 
@@ -29,6 +36,7 @@ def estimate(
     rule: Rule,
     series: dict[str, Any],
     flags: tuple[Any, Any, Any],
+    discount: Any,
     fractions: dict[str, Any],
     **limits: Any,
 ) -> PyTree:
@@ -45,28 +53,40 @@ def estimate(
         optional_flags("truncated", truncated, shape),
         optional_flags("valid", valid, shape),
     )
+    discount = optional_discount(discount, shape)
     coefficients = {name: scalars.scalar(name, x, maximum=1) for name, x in fractions.items()}
-    return _backward(rule, series, checked, coefficients | limits)
+    return _backward(rule, series, checked, discount, coefficients | limits)
 
 
 @functools.partial(jax.jit, static_argnames="rule")
 def _backward(
-    rule: Rule, series: dict[str, jax.Array], flags: PyTree, coefficients: dict[str, jax.Array]
+    rule: Rule,
+    series: dict[str, jax.Array],
+    flags: PyTree,
+    discount: jax.Array | None,
+    coefficients: dict[str, jax.Array],
 ) -> PyTree:
     series = dict(zip(series, widen(*series.values()), strict=True))
     dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
     coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
+    discount = None if discount is None else spread(discount.astype(dtype), series["reward"])
 
     def prepared(xs: PyTree) -> _Steps:
-        now, (terminated, truncated, valid) = xs
-        terminated = spread(terminated, now["reward"])
+        now, (terminated, truncated, valid), discount = xs
+        terminated, gamma = spread(terminated, now["reward"]), coefficients["gamma"]
         valid = spread(valid, terminated, default=True)
+        if discount is not None:
+            # A factor of 0 drops all that follows, as termination does, even if that is NaN.
+            gamma *= jnp.where(valid & ~terminated, discount, 0)
+            terminated |= discount == 0
         now = {
             name: jnp.where(valid & ~terminated if name == "next_value" else valid, value, 0)
             for name, value in now.items()
         }
         goes_on = valid & ~terminated & ~spread(truncated, valid)
-        return _Steps(functools.partial(rule, **now, **coefficients), valid, goes_on)
+        return _Steps(
+            functools.partial(rule, **now, **coefficients | {"gamma": gamma}), valid, goes_on
+        )
 
     def step_by_step(xs: PyTree) -> PyTree:
         def step(later: Later, x: PyTree) -> tuple[Later, PyTree]:
@@ -82,7 +102,8 @@ def _backward(
         return _in_log_depth(prepared(xs), nothing)
 
     # An accelerator would launch kernels for every step of a loop.
-    return jax.lax.platform_dependent((series, flags), cpu=step_by_step, default=in_log_depth)
+    xs = series, flags, discount
+    return jax.lax.platform_dependent(xs, cpu=step_by_step, default=in_log_depth)
 
 
 class _Steps(NamedTuple):

@@ -24,6 +24,7 @@ def retrace(
     gamma: Scalar,
     lam: Scalar = 1.0,
     valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
 ) -> Array:
     """Returns Retrace targets for `q` (Munos et al., 2016), in `reward`'s shape.
 
@@ -43,6 +44,7 @@ def retrace(
         gamma: The discount, a scalar in [0, 1] that may be traced.
         lam: The trace decay, likewise.
         valid: Like `terminated`. Invalid steps give 0, and the step before one bootstraps.
+        discount: As in `compute_gae`.
 
     Example:
         >>> jrp.retrace(
@@ -51,7 +53,9 @@ def retrace(
         [4.0, 6.0]
     """
     series = {"reward": reward, "q": q, "next_value": next_value, "log_ratio": log_ratio}
-    return estimate(_retrace, series, (terminated, truncated, valid), {"gamma": gamma, "lam": lam})
+    return estimate(
+        _retrace, series, (terminated, truncated, valid), discount, {"gamma": gamma, "lam": lam}
+    )
 
 
 def vtrace(
@@ -67,6 +71,7 @@ def vtrace(
     max_rho: Scalar = 1.0,
     max_c: Scalar = 1.0,
     valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Returns V-trace's policy advantages and value targets (Espeholt et al., 2018).
 
@@ -93,7 +98,7 @@ def vtrace(
     series = {"reward": reward, "value": value, "next_value": next_value, "log_ratio": log_ratio}
     flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
     limits = {"max_rho": _limit("max_rho", max_rho), "max_c": _limit("max_c", max_c)}
-    return estimate(_vtrace, series, flags, fractions, **limits)
+    return estimate(_vtrace, series, flags, discount, fractions, **limits)
 
 
 def _limit(name: str, value: Any) -> Any:

@@ -19,6 +19,7 @@ def compute_gae(
     gamma: Scalar,
     lam: Scalar,
     valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Returns generalized advantages and value targets, both in `reward`'s shape.
 
@@ -38,6 +39,8 @@ def compute_gae(
         gamma: The discount, a scalar in [0, 1] that may be traced.
         lam: The trace decay, likewise.
         valid: Like `terminated`. Invalid steps give 0, and the step before one bootstraps.
+        discount: Makes step t's gamma `gamma * discount[t]`. Shaped like `terminated`, or one
+            number for all steps. A 0 drops what termination drops.
 
     Example:
         >>> advantage, target = jrp.compute_gae(
@@ -48,7 +51,7 @@ def compute_gae(
     """
     series = {"reward": reward, "value": value, "next_value": next_value}
     flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
-    return estimate(_gae, series, flags, fractions)
+    return estimate(_gae, series, flags, discount, fractions)
 
 
 def discounted_return(
@@ -59,6 +62,7 @@ def discounted_return(
     gamma: Scalar,
     next_value: ArrayLike | None = None,
     valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
 ) -> Array:
     """Returns each step's reward to go, in `reward`'s shape.
 
@@ -73,7 +77,7 @@ def discounted_return(
         [2.0, 2.0, 8.0, 8.0]
     """
     series = {"reward": reward} | ({} if next_value is None else {"next_value": next_value})
-    return estimate(_discounted, series, (terminated, truncated, valid), {"gamma": gamma})
+    return estimate(_discounted, series, (terminated, truncated, valid), discount, {"gamma": gamma})
 
 
 def lambda_return(
@@ -85,6 +89,7 @@ def lambda_return(
     gamma: Scalar,
     lam: Scalar,
     valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
 ) -> Array:
     """Returns the TD(lambda) targets, in `reward`'s shape.
 
@@ -99,7 +104,9 @@ def lambda_return(
         [3.5, 6.0]
     """
     series = {"reward": reward, "next_value": next_value}
-    return estimate(_lambda, series, (terminated, truncated, valid), {"gamma": gamma, "lam": lam})
+    return estimate(
+        _lambda, series, (terminated, truncated, valid), discount, {"gamma": gamma, "lam": lam}
+    )
 
 
 def _gae(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxreplay.aliases import AxisName, BatchSize, Key, Scalar, Shape
+from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Draw
 from jaxreplay.sampling.proportional import draw_proportional
@@ -26,6 +26,7 @@ def draw(
     uniform: bool = False,
     normalize: bool = True,
     per_env: bool = False,
+    newest: Integer | None = None,
     split: Split | None = None,
     axis_name: AxisName | None = None,
 ) -> Draw:
@@ -46,6 +47,8 @@ def draw(
         per_env: Draw as many from each environment, in order, in equal blocks of the last axis.
             Weights make up for environments that hold more or less; an empty one gives invalid
             rows.
+        newest: Draw only from each environment's newest that many, or its newest starts. May be
+            traced. With priorities, needs `uniform`.
         split: Draw only from one side of a `validation_split`. With priorities, needs `uniform`.
         axis_name: Inside `shard_map` or `vmap`: the axis along which the buffer's other shards
             lie. `batch_size` is then that of all shards, and each draws its part of the last axis.
@@ -61,7 +64,9 @@ def draw(
     """
     check_store(buffer)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    request = check_request(buffer, shape, beta, uniform, normalize, per_env, split, axis_name)
+    request = check_request(
+        buffer, shape, beta, uniform, normalize, newest, per_env, split, axis_name
+    )
     return compiled_draw(buffer, key, shape, request)
 
 
@@ -69,6 +74,7 @@ class Request(struct.PyTreeNode):
     """`draw`'s options, checked."""
 
     beta: jax.Array
+    newest: jax.Array | None
     split: Split | None
     uniform: bool = struct.field(pytree_node=False)
     normalize: bool = struct.field(pytree_node=False)
@@ -82,12 +88,14 @@ def check_request(
     beta: Any,
     uniform: Any,
     normalize: Any,
+    newest: Any,
     per_env: Any = False,
     split: Any = None,
     axis_name: AxisName | None = None,
 ) -> Request:
     request = Request(
         scalars.scalar("beta", beta),
+        None if newest is None else scalars.counter("newest", newest, minimum=1),
         check_split(split),
         scalars.switch("uniform", uniform),
         scalars.switch("normalize", normalize),
@@ -101,8 +109,13 @@ def check_request(
                 f"per_env draws as many from each of the {envs} environments, so batch_size's last "
                 f"axis must be a multiple of {envs}, got {shape[0] if len(shape) == 1 else shape}."
             )
-    if split is not None and Facts(store).prioritized and not request.uniform:
-        raise ValueError("A split is drawn uniformly: with priorities, pass uniform=True as well.")
+    if (
+        (split is not None or newest is not None)
+        and not request.uniform
+        and Facts(store).prioritized
+    ):
+        what = "The newest are" if split is None else "A split is"
+        raise ValueError(f"{what} drawn uniformly: with priorities, pass uniform=True as well.")
     return request
 
 
@@ -115,7 +128,7 @@ def draw_requested(store: Store, key: Key, shape: Shape, request: Request) -> Dr
         return draw_proportional(
             store, key, shape, beta, request.per_env, request.normalize, shard_axis
         )
-    candidates = Candidates(store, request.split)
+    candidates = Candidates(store, request.split, request.newest)
     return draw_uniform(candidates, key, shape, request.per_env, request.normalize, shard_axis)
 
 

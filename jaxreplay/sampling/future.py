@@ -68,7 +68,7 @@ def choose_future(
         later = random_below(key, index.shape, remaining + 1)
     if gamma is not None:
         later = jnp.where(gamma < 1, _geometric(key, remaining, gamma.astype(jnp.float32)), later)
-    return start.index(later)
+    return start.moved(later).index()
 
 
 _future = compiled(index=Cut.BATCH, returns=Cut.BATCH, static=("strategy",))(choose_future)

@@ -14,13 +14,13 @@ from jaxreplay.storage import Ranked, Store
 
 
 class Candidates:
-    """The transitions that may be drawn, on one side of a split if there is one.
+    """The transitions that may be drawn, if need be only the `newest`, or one side of a split.
 
     They are numbered from 0, oldest first, and one environment after another.
     """
 
-    def __init__(self, store: Store, split: Split | None) -> None:
-        self._drawable, self._split = Ranked(store, drawable=True), split
+    def __init__(self, store: Store, split: Split | None, newest: jax.Array | None = None) -> None:
+        self._drawable, self._split = Ranked(store, drawable=True, newest=newest), split
         self.sizes = self._drawable.sizes
         if split is not None:
             # Here and below, XLA would otherwise repeat the split's hashing for each use.

@@ -12,13 +12,14 @@ from jaxreplay.storage.parts.headers import MAX_STEP
 from jaxreplay.storage.parts.matching import ULPS
 
 # For samplers and views
-from jaxreplay.storage.reading import Cursor, Ranked, after_read, dead_unless
+from jaxreplay.storage.reading import Cursor, Ranked, after_read
 from jaxreplay.storage.mass_search import MassSearch
 
 # For writes
 from jaxreplay.storage.allocating import empty
 from jaxreplay.storage.appending import append
-from jaxreplay.storage.changing import clear, retire, set_extras, set_priorities
+from jaxreplay.storage.changing import clear, retire
+from jaxreplay.storage.changing import set_extras, set_items, set_priorities, set_rewards
 
 # For checkpoints
 from jaxreplay.storage.store import check_not_donated

@@ -53,7 +53,9 @@ def empty(
     check_addressable(room + 1, "{:,} slots")
     if priority is not None:
         check_addressable(leaves_for(room, layout.fan_out)[0], "a priority tree of {:,} leaves")
-    options = (readable, frame_stack, starts) if has_episodes else ()
+    options: tuple[Any, ...] = (readable, frame_stack, starts) if has_episodes else ()
+    if has_episodes and spec.discount is not None:
+        options += ("discount",)  # its leaf alone could be taken for one of the extras
     mark = marks.make(layout, spec, all_envs, room, priority is not None, options)
 
     def one_shard(priority: Prioritized | None) -> AnyStore:
@@ -69,7 +71,7 @@ def empty(
         }
         if has_episodes:
             parts |= {
-                "_rows": Headers.empty(spec.reward, envs, room, layout),
+                "_rows": Headers.empty(spec, envs, room, layout),
                 "_observations": Observations.empty(spec.obs, envs, readable, frame_stack, layout),
                 "_action": columns(spec.action),
                 "_extras": columns(spec.extras),

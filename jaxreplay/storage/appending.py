@@ -51,11 +51,14 @@ def _append_block(
 ) -> Any:
     spec = Facts(store).spec
     fits = rows_that_fit(steps, spec, mask.shape)
+    steps = cast(steps, spec)
+    if not isinstance(store, Ring) and steps.discount is not None:
+        fits &= jnp.isfinite(steps.discount).all(range(2, steps.discount.ndim))
     if not overwrite:
         fits &= (store._streams.size < store._streams.room)[None]
     if len(mask) > 1:
         # If these are constants, a GPU's compiler takes up to a minute to fold their running sums.
         mask, fits = materialize_on_accelerator((mask, fits))
     # A priority is often a TD error, and `grad` of the loss must not reach into the tree.
-    block = Block(cast(steps, spec), mask & fits, mask & ~fits, jax.lax.stop_gradient(priority))
+    block = Block(steps, mask & fits, mask & ~fits, jax.lax.stop_gradient(priority))
     return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)

@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
     steps: PyTree
     kept: jax.Array
-    refused: jax.Array  # an integer is out of its dtype's range, or `push` found the stream full
+    refused: jax.Array  # it holds a value that cannot be stored, or `push` found the stream full
     priority: jax.Array | None
 
 
@@ -34,6 +34,8 @@ def longest_block(store: Buffer | Ring) -> int:
     room = store._streams.room
     if isinstance(store, Ring):
         return room
+    if store._starts is not None and store._starts.rule.episodes:
+        room = max(room - 1, 1)  # a block can end one more episode than it has steps
     return min(room - _look_back(store), store._observations.readable // MOST_SLOTS)
 
 
@@ -50,7 +52,7 @@ def write_items(ring: Ring, block: Block) -> Ring:
 
 def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     steps, priorities = block.steps, buffer._priorities
-    growth, begins, plan = _plan(buffer, block)
+    growth, begins, cuts, plan = _plan(buffer, block)
     # Both branches give `block.kept`. Without a mask that is a constant, which a CPU gains by
     # seeing. A GPU would spend a kernel on it, so it reads it off the plan. Inside `shard_map`, the
     # branches need `vary_with` to have one type.
@@ -62,19 +64,25 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     next_obs_at = Slots(plan.next_obs_slot, kept)
     observations = buffer._observations.write(steps.obs, steps.next_obs, next_obs_at, begins)
     obs_slot = wrap.backward(plan.next_obs_slot, 1, observations.slots)
-    header = Header(obs_slot, plan.step, steps.terminated, steps.truncated, steps.reward)
+    flags = steps.terminated, steps.truncated
+    header = Header(obs_slot, plan.step, *flags, steps.reward, steps.discount)
     headers = buffer._rows.write_block(new, header, plan.to_truncate, plan.step_before)
 
     # An overwritten slot gets a new mass anyway. An evicted one stays empty, and must lose its own.
     leaving = streams.last_emptied(MOST_RETIRED * len(kept)) if _can_evict(buffer) else None
     starts, joining = buffer._starts, None
-    if starts is not None:
+    if starts is not None and starts.rule.episodes:
+        ends = kept & (steps.terminated | steps.truncated)
+        starts, leaving, joining = starts.follow_episodes(
+            growth, plan.step, plan.step_before, ends, cuts
+        )
+    elif starts is not None:
         stack_is_full = _start_has_full_stack(buffer, headers, plan)
-        starts, leaving, joining = starts.follow(growth, begins, plan.step, stack_is_full)
-        starts = materialize_on_accelerator(starts)  # for the same reason as the plan
+        starts, leaving, joining = starts.follow_windows(growth, begins, plan.step, stack_is_full)
         if _look_back(buffer):
             # That read headers, and the next add would copy them all unless it waits for it.
             streams = streams.replace(size=after(streams.size, stack_is_full))
+    starts = materialize_on_accelerator(starts)  # for the same reason as the plan
     if priorities is not None:
         shard_axis = Facts(buffer).shard_axis()
         priorities = priorities.add(new, block.priority, shard_axis, leaving, joining)
@@ -111,8 +119,11 @@ class _Plan(NamedTuple):
     step_before: jax.Array  # the number of the newest step before this block
 
 
-def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
-    """Returns how the streams grow, which steps begin an episode, and the plan."""
+def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, jax.Array, _Plan]:
+    """Returns how the streams grow, which steps begin an episode, which cut one off, and the plan.
+
+    A step cuts off the running episode, which had no flag, if it is a break or is refused.
+    """
     (steps, kept, refused, _), observations = block, buffer._observations
     # A refused step leaves a gap, so it ends its episode as a flag does.
     ends = steps.terminated | steps.truncated | refused
@@ -122,6 +133,7 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
     begins, evicted = materialize_on_accelerator((begins, _count_unreadable(buffer, kept, begins)))
     breaks, growth = was_running & begins, buffer._streams.grow(kept, evicted)
     step, episode_steps = running.count_since(begins, kept, buffer._episode_steps)
+    cuts = breaks | was_running & refused
     plan = _Plan(
         streams=growth.grown,
         # Capped so that `step_before`, which is one less, equals the stored step number.
@@ -130,10 +142,10 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, _Plan]:
         slot=jnp.where(kept, growth.new.slot, -1),
         next_obs_slot=observations.next_obs_slots(kept, begins),
         step=jnp.minimum(step, MAX_STEP),
-        to_truncate=growth.preceding(breaks | was_running & refused),
+        to_truncate=growth.preceding(cuts),
         step_before=buffer._episode_steps - 1,
     )
-    return growth, begins, materialize_on_accelerator(plan)
+    return growth, begins, cuts, materialize_on_accelerator(plan)
 
 
 def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:

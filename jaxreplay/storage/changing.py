@@ -1,13 +1,19 @@
 """Changing what a store holds already, or letting go of it."""
 
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.checks.casts import cast, rows_that_fit
 from jaxreplay.records import Index
+from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import Counts
 from jaxreplay.storage.parts.streams import Slots
 from jaxreplay.storage.store import AnyStore, Buffer, Facts, Ring, Store
+
+# All of a pytree's leaves, in order, with None for each that stays as it is.
+_SomeLeaves: TypeAlias = list[jax.Array | None]
 
 
 def set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnyStore:
@@ -20,16 +26,22 @@ def set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnySto
     )
 
 
-def set_extras(buffer: Buffer, index: Index, leaves: list[jax.Array | None]) -> Buffer:
-    """`leaves` are all of the extras', in order, with None for each that stays as it is."""
-    (env, slot, _, valid), columns = buffer._streams.locate(index), buffer._extras
-    specs, structure = jax.tree.flatten(columns.spec)
-    specs = [None if new is None else spec for new, spec in zip(leaves, specs, strict=True)]
-    fits = rows_that_fit(leaves, specs, index.shape)
-    address = _last_of_each(columns.write_address(Slots(slot, valid & fits, env)))
+def set_extras(buffer: Buffer, index: Index, leaves: _SomeLeaves) -> Buffer:
+    extras, counts = _set_leaves(buffer, buffer._extras, index, leaves)
+    return buffer.replace(_extras=extras, _counts=counts)
+
+
+def set_items(ring: Ring, index: Index, leaves: _SomeLeaves) -> Ring:
+    items, counts = _set_leaves(ring, ring._items, index, leaves)
+    return ring.replace(_items=items, _counts=counts)
+
+
+def set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
+    (env, slot, _, valid), headers = buffer._streams.locate(index), buffer._rows
+    address = _last_of_each(headers.words.write_address(Slots(slot, valid, env)))
     return buffer.replace(
-        _extras=columns.write_at(address, jax.tree.unflatten(structure, cast(leaves, specs))),
-        _counts=_count_refused(buffer, index, valid & ~fits),
+        _rows=headers.write_rewards(address, cast(reward, headers.reward_spec)),
+        _counts=_count_refused(buffer, index, jnp.zeros_like(valid)),
     )
 
 
@@ -47,6 +59,18 @@ def clear(store: AnyStore) -> AnyStore:
         _starts=store._starts and store._starts.cleared(),
         _priorities=store._priorities and store._priorities.cleared(),
     )
+
+
+def _set_leaves(
+    store: Store, columns: Columns, index: Index, leaves: _SomeLeaves
+) -> tuple[Columns, Counts]:
+    env, slot, _, valid = store._streams.locate(index)
+    specs, structure = jax.tree.flatten(columns.spec)
+    specs = [None if new is None else spec for new, spec in zip(leaves, specs, strict=True)]
+    fits = rows_that_fit(leaves, specs, index.shape)
+    address = _last_of_each(columns.write_address(Slots(slot, valid & fits, env)))
+    written = columns.write_at(address, jax.tree.unflatten(structure, cast(leaves, specs)))
+    return written, _count_refused(store, index, valid & ~fits)
 
 
 def _last_of_each(address: jax.Array) -> jax.Array:

@@ -26,16 +26,21 @@ class Ranked:
     """Each environment's transitions in order, with rank 0 for its oldest.
 
     With `drawable`, only those that a sampler may choose: the eligible starts, if `init` was given
-    `starts`.
+    `starts`. With `newest`, only that many of those.
     """
 
-    def __init__(self, store: Store, *, drawable: bool) -> None:
+    def __init__(self, store: Store, *, drawable: bool, newest: jax.Array | None = None) -> None:
         self._streams, self._starts = store._streams, store._starts if drawable else None
         self._counted = store._streams if self._starts is None else self._starts.streams
         self.sizes = self._counted.size  # how many each environment has, `[num_envs]`
+        self._older = None  # how many each leaves out
+        if newest is not None:
+            self._older = self.sizes - jnp.clip(newest, 0, self.sizes)
+            self.sizes -= self._older
 
     def index(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
         """Names the transitions of these environments and ranks. It is dead where not `valid`."""
+        rank = rank if self._older is None else rank + self._older[env]
         slot = (self._starts or self._streams).slot_at(env, rank)
         return self._streams.index(env, slot, valid)
 
@@ -46,6 +51,7 @@ class Ranked:
         """
         streams = self._counted
         serial = streams.lap * streams.room + streams.tail.astype(jnp.uint32)
+        serial = serial if self._older is None else serial + self._older.astype(jnp.uint32)
         return streams.envs + streams.first_env, serial
 
 
@@ -94,14 +100,33 @@ class Cursor:
         valid, blank = self.valid & keep, self._store._streams.room
         return dataclasses.replace(self, valid=valid, _slot=jnp.where(valid, self._slot, blank))
 
-    def index(self, later: jax.Array | None = None) -> Index:
-        """Names these transitions, or those that many steps `later`, which must be held."""
-        streams = self._store._streams
-        slot = self._slot if later is None else wrap.forward(self._slot, later, streams.room)
-        return streams.index(self._env, slot, self.valid)
+    def moved(self, steps: jax.Array) -> Self:
+        """Those that many steps later or earlier, which must be held wherever these are valid."""
+        room = self._store._streams.room
+        slot = wrap.forward(self._slot, jnp.where(steps < 0, steps + room, steps), room)
+        return dataclasses.replace(self, _slot=slot, _rank=self._rank + steps).only(self.valid)
+
+    def index(self) -> Index:
+        """Names these transitions."""
+        return self._store._streams.index(self._env, self._slot, self.valid)
+
+    def env(self) -> jax.Array:
+        """Each one's environment, numbered over all shards."""
+        return jnp.where(self.valid, self._env + self._store._streams.first_env, 0)
+
+    def age(self) -> jax.Array:
+        """How many newer transitions each one's environment holds."""
+        return jnp.where(self.valid, self._store._streams.size[self._env] - 1 - self._rank, 0)
+
+    def priority(self) -> jax.Array:
+        priorities = self._store._priorities
+        mass = priorities.masses(self._env, jnp.where(self.valid, self._slot, 0))
+        # Or a GPU may repeat this read after an update, and copy the masses for it.
+        mass = materialize_on_accelerator(mass)
+        return jnp.where(self.valid, priorities.priority_of(mass), 0)
 
     def header(self) -> Header:
-        """Each transition's `reward`, `terminated`, `truncated`, and `step` in its episode."""
+        """Each transition's `reward`, `discount` and flags, and its `step` in its episode."""
         header = self._store._rows.read(self._env, self._slot, self._fused)
         if not self._fused:
             return header
@@ -138,17 +163,29 @@ class Cursor:
             for obs_slot in (header.obs_slot, wrap.forward(header.obs_slot, 1, frames.slots))
         )
         outcome = header.reward, header.terminated, header.truncated
-        return Transition(obs, self.action(), *outcome, next_obs, store._extras.read(env, slot))
+        extras = store._extras.read(env, slot)
+        return Transition(obs, self.action(), *outcome, next_obs, extras, header.discount)
 
-    def remaining(self) -> jax.Array:
-        """How many later steps of each one's episode are held.
+    def reaches(self, steps: jax.Array) -> jax.Array:
+        """Whether the transition that many steps away is held, and is of the same episode.
 
         Within an episode, a transition k steps later has its `obs` k slots later. A new episode
-        skips a slot, so a binary search finds the last k for which that holds.
+        skips a slot.
         """
+        there = self.only((-self._rank <= steps) & (steps <= self.age())).moved(steps)
+        apart = jnp.sign(steps) * (there.header().obs_slot - self.header().obs_slot)
+        apart = jnp.where(apart < 0, apart + self._store._observations.slots, apart)
+        # Or a GPU may repeat these reads after `set_rewards`, and copy the headers for them.
+        return materialize_on_accelerator(there.valid & (apart == jnp.abs(steps)))
+
+    def preceding(self) -> jax.Array:
+        """How many earlier steps of each one's episode are held."""
+        return materialize_on_accelerator(jnp.minimum(self.header().step, self._rank))  # as above
+
+    def remaining(self) -> jax.Array:
+        """How many later steps of each one's episode are held, by a search with `reaches`' rule."""
         streams, obs_slots = self._store._streams, self._store._observations.slots
-        bits, first = (streams.room - 1).bit_length(), self.header().obs_slot
-        newer = jnp.where(self.valid, streams.size[self._env] - 1 - self._rank, 0)
+        bits, first, newer = (streams.room - 1).bit_length(), self.header().obs_slot, self.age()
 
         def try_bit(done: jax.Array, known: jax.Array) -> jax.Array:
             k = jnp.minimum(known + (jnp.int32(2**bits // 2) >> done.astype(jnp.int32)), newer)
@@ -158,10 +195,6 @@ class Cursor:
         return jax.lax.fori_loop(
             jnp.int32(0), bits, try_bit, vary_with(jnp.zeros_like(first), first)
         )
-
-
-def dead_unless(keep: jax.Array, index: Index) -> Index:
-    return index.replace(_slot=jnp.where(keep, index._slot, -1))
 
 
 def after_read(index: Index, extras: PyTree) -> Index:

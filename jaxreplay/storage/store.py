@@ -119,8 +119,9 @@ class Facts:
         if not self.has_episodes:
             return store._items.spec
         obs, action = store._observations.frames.spec, store._action.spec
-        flag = jax.ShapeDtypeStruct((), bool)
-        return Transition(obs, action, store._rows.reward_spec, flag, flag, obs, store._extras.spec)
+        flag, extras = jax.ShapeDtypeStruct((), bool), store._extras.spec
+        reward, discount = store._rows.reward_spec, store._rows.discount_spec
+        return Transition(obs, action, reward, flag, flag, obs, extras, discount)
 
     @property
     def min_episode_length(self) -> int:

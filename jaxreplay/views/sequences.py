@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.aliases import PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, Sequence
@@ -16,7 +15,7 @@ from jaxreplay.views.weights import weights
 
 # The fields of a `Sequence` that have no time axis.
 PER_SEQUENCE = ("start", "weight", "probability")
-_CUTS: dict[str, Any] = {
+_CUTS = {
     name: Cut.BATCH if name in PER_SEQUENCE else Cut.BATCH_AFTER_TIME
     for name in Sequence.__dataclass_fields__
 }
@@ -63,7 +62,7 @@ def sequences(
     if burn_in + length > MAX_STEP:
         raise ValueError(f"burn_in + length is {burn_in + length}, past the limit of 2**29 - 1.")
     cross_episodes = scalars.switch("cross_episodes", cross_episodes)
-    return _sequences(buffer, drawn, length, burn_in, cross_episodes)
+    return Sequence(**_fields(buffer, drawn, length, burn_in, cross_episodes))
 
 
 def read_sequences(
@@ -90,10 +89,14 @@ def read_sequences(
         valid=valid,
         index=after_read(window.index(), extras),
         start=after_read(drawn.index, extras),
+        discount=jax.tree.map(lambda each: select(valid, each, 0), headers.discount),
         **weights(drawn, start.valid),
     )
 
 
-_sequences = compiled(
-    drawn=Cut.BATCH, returns=Sequence(**_CUTS), static=("length", "burn_in", "cross_episodes")
-)(read_sequences)
+@compiled(drawn=Cut.BATCH, returns=_CUTS, static=("length", "burn_in", "cross_episodes"))
+def _fields(
+    buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
+) -> dict[str, PyTree]:
+    """As a dict, which has the structure of `_CUTS` with or without a discount."""
+    return {**vars(read_sequences(buffer, drawn, length, burn_in, cross_episodes))}

@@ -78,6 +78,13 @@ def test_reads_and_writes(platform, cycle, transformations, options, init):
 
 
 @on_both
+@pytest.mark.parametrize("transformations", ["alone", "scan"])
+@pytest.mark.parametrize(("cycle", "options", "init"), cycles.REWRITES)
+def test_rewriting_what_was_read(platform, cycle, options, init, transformations):
+    check(platform, cycle, transformations, 2**22, options, init, cycles.DISCOUNTED)
+
+
+@on_both
 @pytest.mark.parametrize("pool", [None, 4])
 def test_a_loop_over_an_adapter(platform, pool):
     def walk(key, x, action):

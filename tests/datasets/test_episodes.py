@@ -150,3 +150,16 @@ def test_d3rlpy_2(tmp_path):
 def test_bad_input(episodes, error, message):
     with pytest.raises(error, match=message):
         jrp.datasets.from_episodes(episodes)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_rewards_are_in_every_episode_or_in_none(order):
+    bare = {"observations": [0, 1], "actions": [0]}
+    with pytest.raises(ValueError, match=r"episode 1: it has (no )?'rewards', unlike"):
+        jrp.datasets.from_episodes([bare, bare | {"rewards": [1.0]}][::order], progress=False)
+
+
+def test_every_episode_that_was_read_is_a_whole_one():
+    whole, episodes = jrp.Starts(episodes=True), each_episode(one_more, SOME)
+    buffer = jrp.datasets.from_episodes(episodes, starts=whole, progress=False)
+    assert jrp.stats(buffer).starts == len(SOME)

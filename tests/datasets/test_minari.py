@@ -180,3 +180,9 @@ def test_a_failed_export_can_be_repeated(tmp_path, monkeypatch):
         jrp.datasets.to_minari(buffer, "old/new/b-v0")
     assert sorted(tmp_path.rglob("*")) == before
     assert jrp.datasets.to_minari(buffer, "old/new/b-v0").total_steps == 1
+
+
+def test_discounts_are_refused_and_not_dropped():
+    own = jrp.Transition(0.0, 0, 1.0, True, False, 1.0, discount=0.5)
+    with pytest.raises(ValueError, match="no place for a step's discount"):
+        jrp.datasets.to_minari(jrp.add(jrp.init(own, 4), own), "discounts-v0")

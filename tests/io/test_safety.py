@@ -198,8 +198,8 @@ def test_a_manifest_with_a_right_checksum_must_agree_with_the_data(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "jaxreplay.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"newer format version 2.*Upgrade"):
+    (tmp_path / "jaxreplay.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"newer format version 3.*Upgrade"):
         jrp.load(tmp_path)
 
 

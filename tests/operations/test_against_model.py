@@ -20,6 +20,8 @@ SETUPS = [
     Setup(12, 2, stack=3, padding="repeat", n_step=3),
     Setup(16, 2, min_episode_length=4, stack=4, n_step=3),
     Setup(5, 1, min_episode_length=2, stack=5, padding="repeat", n_step=7),
+    Setup(10, 2, min_episode_length=3, n_step=4, reward_shape=(2,), discount_shape=(2,)),
+    Setup(6, 1, stack=2, n_step=3, reward_shape=(2, 1), discount_shape=()),
 ]
 
 
@@ -40,7 +42,7 @@ def assert_stats_match(buffer, model):
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 @given(data=st.data(), gamma=st.sampled_from([0.5, 1.0, 0.0]))
-@pytest.mark.quick_cases(0, 3, 7)
+@pytest.mark.quick_cases(0, 3, 7, 9)
 def test_every_read_matches_the_log(setup, data, gamma):
     world, buffer, earlier = World(setup), setup.buffer(), []
     model, read = world.model, {"n_step": setup.n_step, "gamma": gamma}

@@ -21,6 +21,8 @@ PRIORITIZED = {"num_envs": 4, "priority": jrp.Prioritized()}
 EVERYTHING = STACKED | PRIORITIZED
 ONE_ENV = EVERYTHING | {"num_envs": None}
 FULL_WINDOWS = jrp.Starts(4, burn_in=2, cross_episodes=True, period=2, full_stack=True)
+DISCOUNTED = EXAMPLE.replace(discount=1.0)
+WHOLE_EPISODES = EVERYTHING | {"starts": jrp.Starts(episodes=True)}
 NETWORK = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(1)])
 OPTIMIZER = optax.adam(1e-3)
 
@@ -109,6 +111,37 @@ def goals_epochs_and_mixing(buffer, inputs):
     return jrp.update_priorities(buffer, mixed.index[0], mixed.reward), (batch, mixed)
 
 
+def moving_along_episodes(buffer, inputs):
+    """Each write takes what was read from the same array."""
+    transition, mask, key = inputs
+    buffer = jrp.add(buffer, transition, mask=mask)
+    first = jrp.draw(buffer, key, 32, newest=1 + jrp.size(buffer) // 2, uniform=True)
+    where = jrp.locate(buffer, first)
+    later = jrp.shift(buffer, first, where.remaining // 2, clip=True)
+    index = jrp.shift(buffer, later, -1).where(where.finished, first)
+    batch = jrp.transitions(buffer, index, n_step=where.step[0], max_n_step=4, gamma=0.9)
+    target = batch.target(batch.next_obs.reshape(32, -1).sum(1))
+    buffer = jrp.update_rewards(buffer, batch.index, target)
+    return jrp.update_priorities(buffer, index, jrp.priorities(buffer, index) / 2), target
+
+
+def learned_rewards(buffer, inputs):
+    """What it writes does not depend on the rewards that it read."""
+    transition, mask, key = inputs
+    buffer = jrp.add(buffer, transition, mask=mask)
+    batch = jrp.sample(buffer, key, 32, gamma=0.9)
+    return jrp.update_rewards(buffer, batch.index, batch.next_obs.reshape(32, -1).sum(1)), batch
+
+
+def reanalysis(ring, inputs):
+    transition, mask, key = inputs
+    ring = jrp.add(ring, transition, mask=mask)
+    batch = jrp.sample(ring, key, 8)
+    ring = jrp.update_items(ring, batch.index, {"reward": batch.data.reward / 2})
+    ring, (batch, other) = jrp.finish_reads(ring, (batch, jrp.sample(ring, key, 4)))
+    return jrp.update_items(ring, other.index, {"obs": other.data.next_obs}), (batch, other)
+
+
 def queue_step(ring, inputs):
     transition, mask, _ = inputs
     ring, taken = jrp.pop(ring, 2)
@@ -170,6 +203,22 @@ def test_other_orders_of_reads_and_writes(cycle, transformations, options):
 )
 def test_other_samplers_and_views(cycle, options, init, transformations, num_envs):
     prepared = prepare(cycle, transformations, 2**24, options | {"num_envs": num_envs}, init)
+    jrp.testing.assert_in_place(*prepared)
+    assert temporary_bytes(*prepared) < 2**21
+
+
+REWRITES = [
+    pytest.param(moving_along_episodes, WHOLE_EPISODES, jrp.init, id="episodes"),
+    pytest.param(learned_rewards, PLAIN, jrp.init, id="rewards"),
+    pytest.param(reanalysis, PRIORITIZED, jrp.init_ring, id="items"),
+]
+
+
+@pytest.mark.parametrize(("transformations", "num_envs"), [("alone", None), ("vmap of scan", 4)])
+@pytest.mark.parametrize(("cycle", "options", "init"), REWRITES)
+def test_rewriting_what_was_read(cycle, options, init, transformations, num_envs):
+    options = options | {"num_envs": num_envs}
+    prepared = prepare(cycle, transformations, 2**24, options, init, DISCOUNTED)
     jrp.testing.assert_in_place(*prepared)
     assert temporary_bytes(*prepared) < 2**21
 

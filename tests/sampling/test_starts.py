@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -6,8 +7,13 @@ from hypothesis import strategies as st
 
 import jaxreplay as jrp
 from tests.helpers import KEY, PLAIN, assert_frequencies, filled, path, pick, step
-from tests.scripts import Setup, World, scripts
+from tests.scripts import Setup, World, scripts, stack
 
+EPISODES = [
+    (Setup(1, 1), jrp.Starts(episodes=True)),
+    (Setup(8, 2), jrp.Starts(episodes=True)),
+    (Setup(14, 2, min_episode_length=16, stack=2), jrp.Starts(2, episodes=True)),
+]
 RULES = [
     (Setup(1, 1), jrp.Starts()),
     (Setup(4, 1), jrp.Starts(4)),
@@ -15,6 +21,7 @@ RULES = [
     (Setup(14, 2, min_episode_length=3), jrp.Starts(3, burn_in=2, cross_episodes=True, period=3)),
     (Setup(16, 2, min_episode_length=4, stack=3), jrp.Starts(2, full_stack=True)),
     (Setup(7, 1, 16, stack=2), jrp.Starts(3, cross_episodes=True, full_stack=True)),
+    *EPISODES,
 ]
 
 
@@ -35,7 +42,8 @@ def test_starts_and_their_chances_match_the_log(setup, rule, data, seed):
         even = jax.device_get(jrp.sample(buffer, KEY, 256, uniform=True))
         assert set(even.extras[even.valid]) == starts
         assert jrp.stats(buffer).starts.sum() == len(starts)
-        assert jrp.can_sample(buffer) == bool(starts) == even.valid.all()
+        assert even.valid.all() == bool(starts)
+        assert jrp.can_sample(buffer) == bool(model.chances(1, among=starts))
 
         # Also steps that are no starts, or not yet, whose priority must wait for them.
         around = jrp.sequences(buffer, pick(even.index, 0), 5, burn_in=1, cross_episodes=True)
@@ -63,6 +71,49 @@ def test_full_windows_of_a_wrapped_ring(priority):
     np.testing.assert_allclose(read.probability, 1 / 3, rtol=1e-6)
 
 
+def episodes(*lengths, running=0):
+    """Episode e shows 100e, 100e + 1 and so on."""
+    ended = [path(100 * e, 100 * e + length) for e, length in enumerate(lengths)]
+    steps = [x.replace(truncated=x is each[-1]) for each in ended for x in each]
+    return steps + path(900, 900 + running)
+
+
+def test_whole_episodes_are_equally_likely_until_their_first_step_goes():
+    buffer = filled(episodes(2, 5, running=1), capacity=8, starts=jrp.Starts(episodes=True))
+    batch = jrp.sample(buffer, KEY, 2000)
+    firsts, counts = np.unique(batch.obs, return_counts=True)
+    assert firsts.tolist() == [0, 100]
+    assert_frequencies(counts, [1, 1])
+    assert (batch.probability == 0.5).all()
+    assert set(jrp.sample(jrp.add(buffer, step(901, 902)), KEY, 2000).obs.tolist()) == {100}
+
+
+def test_a_break_or_a_refused_step_ends_a_whole_episode():
+    steps = [x.replace(action=np.int8(0)) for x in [*path(0, 2), step(7, 8, terminated=True)]]
+    buffer = filled(steps, capacity=8, starts=jrp.Starts(episodes=True))
+    assert set(jrp.sample(buffer, KEY, 2000).obs.tolist()) == {0, 7}
+    buffer = jax.jit(jrp.add)(jrp.add(buffer, step(20, 21)), step(21, 22, action=1000))
+    assert set(jrp.sample(buffer, KEY, 2000).obs.tolist()) == {0, 7, 20}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setup", "rule"), EPISODES, ids=range(len(EPISODES)))
+@given(data=st.data())
+def test_a_block_of_episodes_goes_in_as_its_steps_would(setup, rule, data):
+    world, script = World(setup), data.draw(scripts(setup.num_envs, clears=False))
+    one_by_one = in_blocks = setup.buffer(starts=rule, priority=PLAIN)
+    side, steps = jrp.validation_split(KEY, 0.5)[0], [world.step(x) for x in script * 4]
+    for first in range(0, len(steps), 4):
+        block, mask = stack(steps[first : first + 4])
+        in_blocks = jrp.extend(in_blocks, block, mask=mask)
+        for each, mask in steps[first : first + 4]:
+            one_by_one = jrp.add(one_by_one, each, mask=mask)
+        for options in ({}, {"split": side, "uniform": True}):
+            chex.assert_trees_all_equal(
+                *(jrp.sample(each, KEY, 64, **options) for each in (in_blocks, one_by_one))
+            )
+
+
 def test_can_sample_waits_for_a_full_window():
     buffer = filled(path(0, 2), starts=jrp.Starts(3))
     assert not jrp.can_sample(buffer)
@@ -81,6 +132,10 @@ def test_can_sample_waits_for_a_full_window():
         (lambda: jrp.Starts(period=2**31), ValueError, "limit"),
         (lambda: jrp.Starts(4, burn_in=1), ValueError, "capacity to at least 10"),
         (lambda: jrp.Starts(full_stack=True), ValueError, "no frame_stack"),
+        (lambda: jrp.Starts(episodes=True, burn_in=1), ValueError, "takes no burn_in"),
+        (lambda: jrp.Starts(episodes=True, cross_episodes=True), ValueError, "cross_episodes"),
+        (lambda: jrp.Starts(episodes=True, period=2), ValueError, "period"),
+        (lambda: jrp.Starts(episodes=True, full_stack=True), ValueError, "takes no .*full_stack"),
     ],
 )
 def test_bad_rules(starts, error, message):

@@ -1,7 +1,7 @@
 """A transition's *header*: its small fields, side by side so that a read is one cache miss.
 
 int32 word    0            1                                     2 ...
-            [ obs_slot   | step << 2, truncated, terminated    | the reward's bits ]
+            [ obs_slot   | step << 2, truncated, terminated    | the bits of reward, discount ]
 """
 
 import math
@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxreplay.aliases import Shape
+from jaxreplay.checks.arrays import size_of
+from jaxreplay.records import Transition
 from jaxreplay.runtime.xla import put
 from jaxreplay.storage.layout.platforms import Layout
 from jaxreplay.storage.parts.columns import Columns
@@ -27,29 +30,30 @@ class Header(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     reward: jax.Array
+    discount: jax.Array | None
 
 
 class Headers(struct.PyTreeNode):
     words: Columns
     reward_spec: jax.ShapeDtypeStruct = struct.field(pytree_node=False)
+    discount_spec: jax.ShapeDtypeStruct | None = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, reward: jax.ShapeDtypeStruct, num_envs: int, room: int, layout: Layout) -> Self:
-        width = _REWARD + math.prod(reward.shape) * reward.dtype.itemsize // 4
-        spec = jax.ShapeDtypeStruct((width,), jnp.int32)
-        return cls(Columns.empty(spec, num_envs, room, layout), reward)
+    def empty(cls, spec: Transition, num_envs: int, room: int, layout: Layout) -> Self:
+        width = _REWARD + size_of((spec.reward, spec.discount)) // 4
+        words = Columns.empty(jax.ShapeDtypeStruct((width,), jnp.int32), num_envs, room, layout)
+        return cls(words, spec.reward, spec.discount)
 
     def read(self, env: jax.Array, slot: jax.Array, fused: bool = False) -> Header:
-        words = self.words.read(env, slot, fused)
-        status, spec = words[..., _STATUS], self.reward_spec
-        halves = (2,) if spec.dtype.itemsize == 8 else ()  # a float64 takes two words
-        reward = words[..., _REWARD:].reshape(*slot.shape, *spec.shape, *halves)
+        words, discount = self.words.read(env, slot, fused), self.discount_spec
+        status, end = words[..., _STATUS], _REWARD + size_of(self.reward_spec) // 4
         return Header(
             obs_slot=words[..., _OBS_SLOT],
             step=status >> _STEP_SHIFT,
             terminated=status & _TERMINATED != 0,
             truncated=status & _TRUNCATED != 0,
-            reward=jax.lax.bitcast_convert_type(reward, spec.dtype),
+            reward=_from_words(words[..., _REWARD:end], self.reward_spec),
+            discount=None if discount is None else _from_words(words[..., end:], discount),
         )
 
     def write(self, at: Slots, header: Header) -> Self:
@@ -84,6 +88,14 @@ class Headers(struct.PyTreeNode):
             return in_two_scatters(self)
         return jax.lax.platform_dependent(self, cpu=in_two_scatters, default=in_one_scatter)
 
+    def write_rewards(self, address: jax.Array, reward: jax.Array) -> Self:
+        """Leaves the other words alone, so nothing is read. The addresses are distinct."""
+        words = _to_words(reward, address.shape)
+        word = _REWARD + jax.lax.broadcasted_iota(jnp.int32, words.shape, address.ndim)
+        return self._write_words(
+            jnp.broadcast_to(address[..., None], word.shape), word, words, "set"
+        )
+
     def _write_words(
         self, address: jax.Array, word: jax.Array, values: jax.Array, how: Literal["set", "add"]
     ) -> Self:
@@ -98,5 +110,16 @@ def _pack(header: Header) -> jax.Array:
         | header.terminated.astype(jnp.int32) * _TERMINATED
         | header.truncated.astype(jnp.int32) * _TRUNCATED
     )
-    reward = jax.lax.bitcast_convert_type(header.reward, jnp.int32).reshape(*status.shape, -1)
-    return jnp.concatenate([header.obs_slot[..., None], status[..., None], reward], axis=-1)
+    floats = [_to_words(x, status.shape) for x in jax.tree.leaves((header.reward, header.discount))]
+    return jnp.concatenate([header.obs_slot[..., None], status[..., None], *floats], axis=-1)
+
+
+def _to_words(floats: jax.Array, rows: Shape) -> jax.Array:
+    words = jax.lax.bitcast_convert_type(floats, jnp.int32)
+    return words.reshape(*rows, math.prod(words.shape[len(rows) :]))
+
+
+def _from_words(words: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    halves = (2,) if spec.dtype.itemsize == 8 else ()  # a float64 takes two words
+    words = words.reshape(*words.shape[:-1], *spec.shape, *halves)
+    return jax.lax.bitcast_convert_type(words, spec.dtype)

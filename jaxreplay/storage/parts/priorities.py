@@ -97,6 +97,16 @@ class Priorities(struct.PyTreeNode):
             gate = gate.replace(masses=masses)
         return self.replace(tree=self.tree.set(at, mass), gate=gate, largest=largest)
 
+    def masses(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """Of transitions that are held, whether or not they may be drawn."""
+        return self.gate.masses.read(env, slot) if self.gate else self.tree.get(env, slot)
+
+    def priority_of(self, mass: jax.Array) -> jax.Array:
+        """Undoes `_mass`, as far as that can be done."""
+        alpha, epsilon, _ = self.options[0]
+        priority = jnp.where(alpha > 0, mass ** (1 / alpha) - epsilon, 1)
+        return priority.clip(0, jnp.finfo(jnp.float32).max)
+
     def remove(self, leaving: Slots) -> Self:
         return self.replace(tree=self.tree.set(leaving, jnp.zeros(leaving.slot.shape, jnp.float32)))
 

@@ -8,6 +8,7 @@ With `Starts(3, burn_in=1)`, in one episode of which steps 4 to 9 are held:
 
 A start joins when a new step completes its window, and leaves when its window's first step is
 retired. Both happen in the order in which the steps were added, which makes the starts a queue.
+With `episodes`, a start's window is its whole episode.
 """
 
 from typing import Self
@@ -47,7 +48,7 @@ class StartQueue(struct.PyTreeNode):
         newer = jnp.maximum(self.streams.size[env] - 1 - rank, 0)
         return wrap.backward(self.newest[env], newer * self.rule.period, self.streams.room)
 
-    def follow(
+    def follow_windows(
         self, growth: Growth, begins: jax.Array, step: jax.Array, stack_is_full: jax.Array
     ) -> tuple[Self, Slots, Slots]:
         """Keeps up with a block that was added. `step` is each step's number in its episode.
@@ -66,17 +67,48 @@ class StartQueue(struct.PyTreeNode):
             & (rule.cross_episodes or step >= window - 1)
             & (phase % rule.period == (rule.length - 1) % rule.period)
         )
-        # In a long block, a start may join and leave again.
-        retired_later = growth.retired_by[-1:] - growth.retired_by
-        stays = eligible & (growth.sizes - retired_later >= window)
-        leaving = self._leaving(growth)
+        queue = self.replace(phase=last_phase % rule.period)
+        return queue._follow(growth, slot, eligible, growth.sizes_kept >= window)
+
+    def follow_episodes(
+        self,
+        growth: Growth,
+        step: jax.Array,
+        step_before: jax.Array,
+        ends: jax.Array,
+        cuts: jax.Array,
+    ) -> tuple[Self, Slots, Slots]:
+        """Like `follow_windows`. A step `ends` its own episode by a flag, or `cuts` off the last.
+
+        `step_before` is the number of each environment's newest step before the block.
+        """
+        kept, room = growth.new.used, self.streams.room
+
+        def ended(where: jax.Array, length: jax.Array, back: jax.Array) -> tuple[jax.Array, ...]:
+            """For episodes of this `length`, which began `back` slots before each step's own."""
+            slot = wrap.backward(growth.new.slot, jnp.minimum(back, room), room)
+            since = back + kept.astype(jnp.int32)  # the stream's steps from that first one on
+            eligible = where & (length >= self.rule.length) & (growth.sizes >= since)
+            return slot, eligible, growth.sizes_kept >= since
+
+        length_before = running.latest(step, kept, step_before)[0] + 1
+        # One step can do both. So each gets two rows, with the earlier episode in the first.
+        pairs = zip(
+            ended(cuts, length_before, length_before), ended(ends, step + 1, step), strict=True
+        )
+        return self._follow(growth, *(jax.lax.collapse(jnp.stack(x, 1), 0, 2) for x in pairs))
+
+    def _follow(
+        self, growth: Growth, slot: jax.Array, eligible: jax.Array, still_held: jax.Array
+    ) -> tuple[Self, Slots, Slots]:
+        """In a long block a start may join and leave again: its window is not `still_held`."""
+        stays, leaving = eligible & still_held, self._leaving(growth)
         lost = leaving.used.sum(0, jnp.int32) + (eligible & ~stays).sum(0, jnp.int32)
         joined = self.streams.grow(eligible, lost[None])
         queue = self.replace(
             streams=joined.grown,
             slots=self.slots and self.slots.write(joined.new, slot),
             newest=running.latest(slot, eligible, self.newest)[1],
-            phase=last_phase % rule.period,
         )
         return queue, leaving, Slots(slot, stays)
 

@@ -167,6 +167,11 @@ class Growth(NamedTuple):
         return self.before.size[None] - self.retired_by + self.added_by
 
     @property
+    def sizes_kept(self) -> jax.Array:
+        """How many of the transitions held after each step are still held after the last."""
+        return self.before.size[None] - self.retired_by[-1:] + self.added_by
+
+    @property
     def overwritten(self) -> jax.Array:
         """How many of each environment's new steps found its ring full."""
         was_full = running.previous(self.sizes, self.before.size) == self.before.room

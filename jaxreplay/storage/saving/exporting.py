@@ -53,11 +53,11 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
 
     slot, columns = streams.slot_at(env, rank), {}
     if priorities is not None:
-        gate = priorities.gate
-        columns["mass"] = gate.masses.read(env, slot) if gate else priorities.tree.get(env, slot)
+        columns["mass"] = priorities.masses(env, slot)
     if isinstance(store, Ring):
         return columns | to_columns(item=store._items.read(env, slot))
-    header = store._rows.read(env, slot)._asdict()
+    fields = store._rows.read(env, slot)._asdict()
+    header = {name: field for name, field in fields.items() if field is not None}
     first, slots = _first_observation(store)[env], store._observations.slots
     columns["observation"] = wrap.backward(header.pop("obs_slot"), first, slots)
     action, extras = store._action.read(env, slot), store._extras.read(env, slot)

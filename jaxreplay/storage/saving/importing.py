@@ -78,10 +78,10 @@ def _items(store: Any, env: jax.Array, rank: jax.Array, columns: Table, used: ja
     if isinstance(store, Ring):
         return store.replace(_priorities=priorities, _items=filled(store._items, "item"))
     obs_slot = wrap.forward(columns["observation"], _FIRST_SLOT, store._observations.slots)
-    header = Header(obs_slot, *(columns[name] for name in Header._fields[1:]))
+    fields: list[Any] = [columns.get(name) for name in Header._fields[1:]]  # may lack a discount
     return store.replace(
         _priorities=priorities,
-        _rows=store._rows.write(at, header),
+        _rows=store._rows.write(at, Header(obs_slot, *fields)),
         _action=filled(store._action, "action"),
         _extras=filled(store._extras, "extras"),
     )

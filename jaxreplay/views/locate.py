@@ -1,0 +1,41 @@
+"""Asking where transitions are, in their episodes and their streams."""
+
+from __future__ import annotations
+
+from jaxreplay.checks.records import as_draw
+from jaxreplay.records import Draw, Index, Location
+from jaxreplay.runtime.xla import materialize_on_accelerator
+from jaxreplay.storage import Buffer, Cursor, Cut, check_store, compiled
+
+
+def locate(buffer: Buffer, index: Draw | Index) -> Location:
+    """Returns each transition's environment, its step in its episode, and what has come since.
+
+    The fields have the index's shape. `remaining` and `finished` take O(log capacity) for each
+    row; under `jax.jit`, only if you use them.
+
+    Example:
+        >>> t, zeros = jnp.arange(6), jnp.zeros(6, int)
+        >>> buffer = jrp.init(jrp.Transition(0, 0, 0.0, False, False, 0), 6)
+        >>> buffer = jrp.extend(buffer, jrp.Transition(t, zeros, zeros, t == 3, zeros, t + 1))
+        >>> where = jrp.locate(buffer, jrp.peek(buffer).index)
+        >>> where.step.tolist(), where.remaining.tolist()
+        ([0, 1, 2, 3, 0, 1], [3, 2, 1, 0, 1, 0])
+        >>> where.age.tolist(), where.finished.tolist()
+        ([5, 4, 3, 2, 1, 0], [True, True, True, True, False, False])
+    """
+    check_store(buffer, Buffer)
+    return _locate(buffer, as_draw(index).index)
+
+
+@compiled(index=Cut.BATCH, returns=Cut.BATCH)
+def _locate(buffer: Buffer, index: Index) -> Location:
+    at = Cursor.at(buffer, index)
+    remaining = at.remaining()
+    last = at.moved(remaining).header()
+    # A break was stored as `truncated`.
+    finished = last.terminated | last.truncated
+    # Or a GPU may repeat these reads after `update_rewards`, and copy the headers for them. Each
+    # has its own barrier, so that the search is dropped if only `step` is used.
+    step, finished = map(materialize_on_accelerator, (at.header().step, finished))
+    return Location(at.env(), step, remaining, at.age(), finished, at.valid)

@@ -1,0 +1,92 @@
+"""Discounts, episodes, moves and rewrites in one buffer, wherever it lives."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.helpers import KEY, PLAIN, devices, pick
+from tests.layouts import accelerator_code, laid_out_for
+from tests.operations.test_against_model import assert_rows_match
+from tests.scripts import IN_THE_LOG, Setup, recorded, stack
+
+pytestmark = pytest.mark.slow
+
+SETUP = Setup(24, 2, min_episode_length=3, stack=2, reward_shape=(2,), discount_shape=(2,))
+RULE = jrp.Starts(episodes=True)
+STEPS, MASK, MODEL = recorded(SETUP, 1, steps=40)
+
+
+def played(**options):
+    return jrp.extend(SETUP.buffer(starts=RULE, priority=PLAIN, **options), STEPS, mask=MASK)
+
+
+def use_all(buffer, k):
+    """It draws nothing at random, since a shard would draw other rows."""
+    held = jrp.peek(buffer).index
+    where = jrp.locate(buffer, held)
+    index = jrp.shift(buffer, held, k - 3, clip=True).where(where.finished, held)
+    buffer = jrp.update_rewards(buffer, index, jnp.stack([where.step, where.env], -1))
+    buffer = jrp.update_priorities(buffer, index, where.age)
+    buffer = jrp.extend(buffer, pick(STEPS, np.s_[:3]), mask=MASK[:3])
+    horizon = {"n_step": k, "max_n_step": 3, "gamma": 0.5}
+    around = jrp.shift(buffer, index[None], jnp.arange(-1, 2).reshape(3, 1, 1))
+    batch = jrp.relabel(buffer, KEY, index, IN_THE_LOG, share=1, goal=around[2], **horizon)
+    newest = jrp.draw(buffer, KEY, 2, newest=k // k, uniform=True, per_env=True)
+    return (
+        where,
+        batch.target(batch.reward),
+        jrp.priorities(buffer, around),
+        jrp.sequences(buffer, newest, 4),
+        jrp.stats(buffer),
+    )
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return stack([use_all(played(), k) for k in (1, 2)])
+
+
+def assert_same(came, expected):
+    chex.assert_trees_all_equal(jax.device_get(came), expected)
+
+
+def test_jit_scan_and_vmap(expected):
+    both = stack([played()] * 2), jnp.array([1, 2])
+    assert_same(jax.jit(jax.vmap(use_all))(*both), expected)
+    assert_same(jax.lax.map(lambda args: use_all(*args), both), expected)
+
+
+@pytest.mark.parametrize("layout", ["gpu", "tpu", "tpu, grouped"])
+def test_other_platforms(expected, layout):
+    with accelerator_code(), laid_out_for(layout):
+        assert_same(jax.jit(use_all)(played(), 2), pick(expected, 1))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_shards(expected, kind):
+    mesh = jax.sharding.Mesh(np.array(devices(2)), "envs", axis_types=(kind,))
+    buffer = played(device=jax.NamedSharding(mesh, jax.P("envs")))
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(use_all)(buffer, 2), pick(expected, 1))
+    batch = jrp.sample(buffer, KEY, 256, newest=2, uniform=True, n_step=2, max_n_step=3, gamma=0.5)
+    assert set(batch.extras.tolist()) == MODEL.newest(2, MODEL.starts(RULE))
+    assert_rows_match(batch, MODEL, 2, 0.5)
+
+
+def test_inside_shard_map(expected):
+    mesh = jax.sharding.Mesh(np.array(devices(2)), "agents")
+    mapped = jax.shard_map(
+        jax.vmap(use_all), mesh=mesh, in_specs=jax.P("agents"), out_specs=jax.P("agents")
+    )
+    assert_same(jax.jit(mapped)(stack([played()] * 2), jnp.array([1, 2])), expected)
+
+
+def test_checkpoints(expected, tmp_path):
+    jrp.save(tmp_path, played())
+    for like in (None, jax.eval_shape(played)):
+        assert_same(use_all(jrp.load(tmp_path, like), 2), pick(expected, 1))
+    with pytest.raises(ValueError, match="starts is"):
+        jrp.load(tmp_path, SETUP.buffer(starts=jrp.Starts(), priority=PLAIN))
