@@ -65,7 +65,7 @@ def learn(
     batch = jrp.sample(buffer, key, BATCH_SIZE, n_step=N_STEP, gamma=GAMMA, beta=BETA)
     rows, best = jnp.arange(BATCH_SIZE), network.apply(learner.params, batch.next_obs).argmax(-1)
     next_value = network.apply(learner.target_params, batch.next_obs)[rows, best]
-    target = batch.reward + batch.discount * next_value
+    target = batch.target(next_value)
 
     def loss(params: Any) -> tuple[jax.Array, jax.Array]:
         td_error = target - network.apply(params, batch.obs)[rows, batch.action]

@@ -94,7 +94,7 @@ def learn(agent: Agent, key: jax.Array, optimizer: optax.GradientTransformation)
     rows = jnp.arange(BATCH_SIZE)
     best = q_values(agent.params, batch.next_obs).argmax(-1)
     next_value = q_values(agent.target_params, batch.next_obs)[rows, best]
-    target = batch.reward + batch.discount * next_value
+    target = batch.target(next_value)
     # Under vmap a lax.cond runs both branches anyway, so weight the loss instead.
     weight = batch.weight * jrp.can_sample(agent.buffer, WARM_UP)
 

@@ -85,9 +85,7 @@ def act(params: Any, games: Game, key: jax.Array, epsilon: float) -> tuple[Game,
 def learn(learner: Learner, batch: jrp.Batch) -> Learner:
     rows = jnp.arange(BATCH_SIZE)
     best = q_values(learner.params, batch.next_obs).argmax(-1)
-    target = (
-        batch.reward + batch.discount * q_values(learner.target_params, batch.next_obs)[rows, best]
-    )
+    target = batch.target(q_values(learner.target_params, batch.next_obs)[rows, best])
 
     def loss(params: Any) -> jax.Array:
         value = q_values(params, batch.obs)[rows, batch.action]

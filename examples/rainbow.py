@@ -65,7 +65,7 @@ def learn(
     params, target_params, optimizer_state = learner
     rows = jnp.arange(BATCH_SIZE)
     best = q_values(params, batch.next_obs).argmax(-1)
-    target = batch.reward + batch.discount * q_values(target_params, batch.next_obs)[rows, best]
+    target = batch.target(q_values(target_params, batch.next_obs)[rows, best])
 
     def loss(params: Any) -> tuple[jax.Array, jax.Array]:
         td_error = target - q_values(params, batch.obs)[rows, batch.action]

@@ -70,7 +70,7 @@ class Agent(nnx.Module):
         temperature = jnp.exp(self.policy.log_temperature[...])
         next_action, next_log_prob = self.policy(batch.next_obs, next_noise)
         next_value = self.targets(batch.next_obs, next_action).min(0) - temperature * next_log_prob
-        target = batch.reward + batch.discount * next_value
+        target = batch.target(next_value)
 
         def critic_loss(critics: Critics) -> jax.Array:
             return jnp.mean(weight * (critics(batch.obs, batch.action) - target) ** 2)

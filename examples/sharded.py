@@ -81,7 +81,7 @@ def learn(
     )
     rows, best = jnp.arange(ROWS_PER_DEVICE), q_values(learner.params, batch.next_obs).argmax(-1)
     next_value = q_values(learner.target_params, batch.next_obs)[rows, best]
-    target = batch.reward + batch.discount * next_value
+    target = batch.target(next_value)
     weight = batch.weight * jrp.can_sample(buffer, WARM_UP, axis_name=AXIS)
 
     def loss(params: Any) -> tuple[jax.Array, jax.Array]:

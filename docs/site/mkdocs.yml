@@ -17,6 +17,7 @@ nav:
   - Start:
       - Concepts: concepts.md
       - Algorithms: algorithms.md
+      - Cookbook: cookbook.md
       - Migrating: migrating.md
   - Storing and reading:
       - The buffer: buffer.md

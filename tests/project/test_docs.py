@@ -140,3 +140,23 @@ def test_the_new_sampler_and_view_work_on_any_buffer():
             rich = make(frame_stack=jaxreplay.FrameStack(2), priority=PLAIN)
         assert read(rich).tolist() == read(make(device=sharding)).tolist() == [10, 0]
         assert jax.vmap(read)(stack([make()] * 2)).tolist() == [[10, 0]] * 2
+
+
+@pytest.mark.slow
+def test_the_cookbook_is_public_and_gives_the_same_under_jit(capsys):
+    code = "\n".join(python_blocks(ROOT / "docs/cookbook.md"))
+    assert not re.search(r"\._\w|from jaxreplay", code)
+    code = re.sub(r"^def (?!filled)", "@jitted\ndef ", code, flags=re.MULTILINE)
+
+    def jitted(recipe):
+        def call(buffer, second, *rest, **options):
+            if callable(second):
+                return jax.jit(lambda buffer: recipe(buffer, second))(buffer)
+            return jax.jit(lambda *both: recipe(*both, *rest, **options))(buffer, second)
+
+        return call
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(code, {"jitted": jitted})
+    promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+    assert capsys.readouterr().out.splitlines() == promised

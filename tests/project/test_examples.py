@@ -64,6 +64,18 @@ def test_flipping_bits_needs_hindsight(tmp_path):
     assert without < 0.1
 
 
+def test_crossing_the_maze_needs_mixed_goals(tmp_path):
+    mixed, own_episode = scores("maze", tmp_path)
+    assert mixed >= 0.95
+    assert own_episode < 0.7
+
+
+def test_the_team_needs_whole_episodes(tmp_path):
+    whole, windows = scores("team", tmp_path)
+    assert whole >= 0.95
+    assert windows < 0.7
+
+
 def test_sac_swings_the_pendulum_up(tmp_path):
     assert scores("sac", tmp_path)[0] >= -250
 
