@@ -91,7 +91,7 @@ class Index(struct.PyTreeNode):
         return jax.tree.map(lambda ours, theirs: jnp.where(keep, ours, theirs), self, other)
 
     def __getitem__(self, rows: Subscript) -> Index:
-        rows = jnp.asarray(rows) if isinstance(rows, list) else rows
+        rows = jnp.asarray(rows, None if rows else int) if isinstance(rows, list) else rows
         env, slot, lap = (jnp.asarray(x).at[rows] for x in (self._env, self._slot, self._lap))
         # By default, JAX would give the nearest row for a position out of range.
         return Index(env.get(), slot.get(mode="fill", fill_value=-1), lap.get())

@@ -26,8 +26,8 @@ def index(ring):
 
 @pytest.mark.parametrize(
     "rows",
-    [-1, np.s_[..., 1], np.s_[None, :, ::-2], [1, 0], ITEMS > 2, np.s_[ITEMS % 2, 0]],
-    ids=range(6),
+    [-1, np.s_[..., 1], np.s_[None, :, ::-2], [1, 0], [], ITEMS > 2, np.s_[ITEMS % 2, 0]],
+    ids=range(7),
 )
 def test_brackets_pick_rows_as_numpy_does(ring, index, rows):
     for each in (index, jax.device_get(index)):

@@ -51,7 +51,9 @@ def sum_steps(held: jax.Array, steps: Any, horizon: Horizon) -> dict[str, Any]:
         return {"reward": steps.reward[0], "discount": None, **ends}
 
     rewards, dtype = select(taken, steps.reward, 0), steps.reward.dtype
-    powers = horizon.gamma.astype(dtype) ** jnp.arange(len(held) + 1, dtype=dtype)
+    # With an exponent of 0, the gradient would be NaN where gamma is 0.
+    exponent = jnp.arange(len(held) + 1, dtype=dtype)
+    powers = jnp.where(exponent == 0, 1, horizon.gamma.astype(dtype)) ** exponent
     discount = spread(jnp.where(terminated | (count == 0), 0, powers[count]), rewards[0])
     if steps.discount is not None:
         own = jnp.unstack(spread(select(taken, steps.discount, 1), rewards))

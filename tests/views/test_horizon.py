@@ -146,3 +146,13 @@ def test_a_target_refuses_another_shape_or_no_gamma():
             jrp.sample(buffer, KEY, 256, gamma=0.5).target(value)
     with pytest.raises(ValueError, match="pass gamma"):
         jrp.sample(buffer, KEY, 256).target(np.zeros(256))
+
+
+def test_gamma_has_a_gradient_at_zero():
+    buffer = filled([step(0, 1, 1.0), step(1, 2, 3.0)])
+    first = jrp.peek(buffer).index[0]
+
+    def target(gamma):
+        return jrp.transitions(buffer, first, n_step=2, gamma=gamma).target(5.0)
+
+    assert jax.grad(target)(0.0) == 3
