@@ -10,6 +10,7 @@ from jaxreplay.operations.ordering import finish_reads
 from jaxreplay.operations.queries import can_sample, size, stats
 from jaxreplay.operations.relabel import relabel
 from jaxreplay.operations.sample import sample
+from jaxreplay.operations.staging import Staging
 from jaxreplay.operations.updating import (
     update_extras,
     update_items,
@@ -51,6 +52,7 @@ __all__ = [
     "Prioritized",
     "Ring",
     "Sequence",
+    "Staging",
     "Starts",
     "Stats",
     "Transition",

@@ -28,9 +28,10 @@ def as_draw(index: Any, name: str = "index") -> Draw:
 def as_transition(name: str, steps: Any) -> Transition:
     """Returns a plain `Transition`, also for a subclass, with 0/1 flags read as booleans."""
     _check_type(name, steps)
-    values = {field: getattr(steps, field) for field in Transition.__dataclass_fields__}
-    flags = {field: arrays.flags(f"{name}.{field}", values[field]) for field in _FLAGS}
-    return Transition(**values | flags)
+    terminated = arrays.flags(f"{name}.terminated", steps.terminated)
+    truncated = arrays.flags(f"{name}.truncated", steps.truncated)
+    rest = steps.next_obs, steps.extras, steps.discount
+    return Transition(steps.obs, steps.action, steps.reward, terminated, truncated, *rest)
 
 
 def describe_example(example: Transition) -> Transition:
@@ -46,7 +47,9 @@ def describe_example(example: Transition) -> Transition:
             )
     if example.discount is not None:
         single["discount"] = _describe_real("discount", example.discount)
-    spec = arrays.describe("example", example.replace(**single))
+    # A subclass's own fields are not stored.
+    fields = {name: getattr(example, name) for name in Transition.__dataclass_fields__}
+    spec = arrays.describe("example", Transition(**fields | single))
     _check_alike(spec.obs, spec.next_obs)
     wide = spec.reward.dtype == jnp.float64
     reward = jax.ShapeDtypeStruct(spec.reward.shape, jnp.float64 if wide else jnp.float32)

@@ -21,21 +21,16 @@ class Schema:
 
     def pair(self, tree: PyTree) -> list[tuple[str, Any, Any]]:
         """For each leaf: its name, what is expected, and what `tree` has in its place."""
-        try:
-            values = self._structure.flatten_up_to(tree)
-        except (TypeError, ValueError):
-            message = _structure_mismatch(self._name, tree, "the example", self._spec)
-            raise ValueError(message) from None
-        return [(*leaf, value) for leaf, value in zip(self._leaves, values, strict=True)]
+        return [(*leaf, value) for leaf, value in zip(self._leaves, self._cut(tree), strict=True)]
 
-    def conform(self, tree: PyTree, axes: Axes, mask: AnyArray | None = None) -> PyTree:
-        """Returns `tree` with arrays for leaves, each of which has `axes` before its spec's shape.
+    def leaves(self, tree: PyTree, axes: Axes, mask: AnyArray | None = None) -> list[AnyArray]:
+        """Returns the leaves of `tree` as arrays, each of which has `axes` before its spec's shape.
 
         NumPy leaves come back in the spec's dtype. JAX arrays are left for `cast`, which costs
         nothing in compiled code. Rows where `mask` is false may hold any integers.
         """
         leaves = []
-        for name, expected, value in self.pair(tree):
+        for (name, expected), value in zip(self._leaves, self._cut(tree), strict=True):
             array = as_array(name, value)
             check_shape(name, array, axes, expected.shape)
             if array.dtype != expected.dtype:
@@ -43,7 +38,21 @@ class Schema:
                 if isinstance(array, np.ndarray):
                     array = array.astype(expected.dtype)
             leaves.append(array)
+        return leaves
+
+    def conform(self, tree: PyTree, axes: Axes) -> PyTree:
+        """Returns `tree` with those `leaves`."""
+        return self.unflatten(self.leaves(tree, axes))
+
+    def unflatten(self, leaves: list[AnyArray]) -> PyTree:
         return self._structure.unflatten(leaves)
+
+    def _cut(self, tree: PyTree) -> list[Any]:
+        try:
+            return self._structure.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            message = _structure_mismatch(self._name, tree, "the example", self._spec)
+            raise ValueError(message) from None
 
 
 def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> PyTree:

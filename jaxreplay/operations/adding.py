@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay import storage
 from jaxreplay.aliases import ArrayLike, PyTree
+from jaxreplay.operations.staging import Staged, refuse_staged
 from jaxreplay.operations.steps import Checked, check_steps
 from jaxreplay.records import Items, Transition
 from jaxreplay.runtime.xla import after, materialize_on_accelerator
@@ -45,12 +46,13 @@ def add(
         [1, 0, 1]
     """
     check_store(buffer)
+    refuse_staged(transition)
     return _add(buffer, check_steps(buffer, transition, mask, priority, timed=False), donate=donate)
 
 
 def extend(
     buffer: AnyStore,
-    transitions: Transition | PyTree,
+    transitions: Transition | Staged | PyTree,
     *,
     mask: ArrayLike | None = None,
     priority: ArrayLike | None = None,
@@ -61,7 +63,7 @@ def extend(
     Args:
         buffer: From `init`; or from `init_ring`, and then a step is like that ring's example.
         transitions: Leaves `[time, num_envs, ...]`, or `[time, ...]` for a buffer without
-            `num_envs`. Any length, also above the capacity.
+            `num_envs`. Any length, also above the capacity. Or what `Staging.take` returned.
         mask: `[time, num_envs]`, false for steps to leave out.
         priority: `[time, num_envs]`; as in `add`.
         donate: As in `add`.
@@ -74,6 +76,9 @@ def extend(
         [6, 7, 8, 9]
     """
     check_store(buffer)
+    if isinstance(transitions, Staged):
+        transitions, mask = transitions.unpack(buffer.num_envs, mask)
+    refuse_staged(transitions)
     steps = check_steps(buffer, transitions, mask, priority, timed=True)
     return _extend(buffer, steps, donate=donate)
 

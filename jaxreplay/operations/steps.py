@@ -9,11 +9,11 @@ import numpy as np
 from jaxreplay.aliases import AnyArray, PyTree, Shape
 from jaxreplay.checks import arrays, trees
 from jaxreplay.checks.records import as_transition
-from jaxreplay.storage import Facts, Ring, Store
+from jaxreplay.storage import Facts, Store
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_MOST_SCHEMAS = 256
-_schemas: dict[Any, trees.Schema] = {}
+_MOST_CHECKERS = 256
+_checkers: dict[Any, "StepChecker"] = {}
 
 
 class Checked(NamedTuple):
@@ -24,23 +24,58 @@ class Checked(NamedTuple):
     priority: Any
 
 
+class StepChecker:
+    """Checks one step of each environment or, if `timed`, several. It is made once, and kept."""
+
+    def __init__(self, spec: PyTree, num_envs: int | None, transitions: bool, timed: bool) -> None:
+        self._name = ("transition" if transitions else "item") + "s" * timed
+        self._transitions, self._timed = transitions, timed
+        self._has_discount = transitions and spec.discount is not None
+        self.schema = trees.Schema(self._name, spec)
+        self.envs = arrays.Axes.of({"num_envs": num_envs})
+
+    def leaves(self, steps: PyTree, mask: Any) -> tuple[list[AnyArray], Any, Shape]:
+        """Returns the leaves of `steps` and the mask, as arrays, and their leading axes."""
+        if self._transitions:
+            steps = as_transition(self._name, steps)
+        axes = self.envs
+        if self._timed:
+            axes = arrays.Axes(("time", *axes.names), (self._count(steps), *axes.shape))
+        if mask is not None:
+            mask = arrays.flags("mask", mask)
+            arrays.check_shape("mask", mask, axes)
+        return self.schema.leaves(steps, axes, mask), mask, axes.shape
+
+    def check_discount(self, leaves: list[AnyArray], mask: Any) -> None:
+        """Only on the host. For JAX's arrays, the write refuses such a step and counts it."""
+        discount = leaves[-1] if self._has_discount else None
+        if isinstance(discount, np.ndarray) and not isinstance(mask, jax.Array):
+            values = discount if mask is None else discount[mask]
+            if not (finite := np.isfinite(values)).all():
+                raise ValueError(f"{self._name}.discount must be finite, got {values[~finite][0]}.")
+
+    def _count(self, steps: PyTree) -> int:
+        if self._transitions:
+            name, leaf = "transitions.terminated", steps.terminated
+        else:
+            name, _, leaf = self.schema.pair(steps)[0]
+        shape = arrays.as_array(name, leaf).shape
+        if not shape:
+            raise ValueError(
+                f"{name} has shape (), but extend needs a leading time axis on every leaf. For one "
+                f"step use add."
+            )
+        return shape[0]
+
+
 def check_steps(store: Store, steps: PyTree, mask: Any, priority: Any, timed: bool) -> Checked:
     """Checks `add`'s arguments or, if `timed`, `extend`'s."""
-    name = ("item" if isinstance(store, Ring) else "transition") + "s" * timed
-    schema = _schema(store, name)
-    if not isinstance(store, Ring):
-        steps = as_transition(name, steps)
-    time = _count_steps(store, schema, steps) if timed else None
-    axes = arrays.Axes.of({"time": time, "num_envs": store.num_envs})
-    if mask is not None:
-        mask = arrays.flags("mask", mask)
-        arrays.check_shape("mask", mask, axes)
-    steps = schema.conform(steps, axes, mask)
-    if not isinstance(store, Ring) and steps.discount is not None:
-        _check_finite(f"{name}.discount", steps.discount, mask)
+    checker = _checker_for(store, timed)
+    leaves, mask, rows = checker.leaves(steps, mask)
+    checker.check_discount(leaves, mask)
     if priority is not None:
-        priority = check_priorities(store, priority, axes.shape, "step" if timed else "environment")
-    return Checked(steps, mask, priority)
+        priority = check_priorities(store, priority, rows, "step" if timed else "environment")
+    return Checked(checker.schema.unflatten(leaves), mask, priority)
 
 
 def check_priorities(store: Store, priority: Any, shape: Shape, one_for_each: str) -> AnyArray:
@@ -60,34 +95,13 @@ def check_priorities(store: Store, priority: Any, shape: Shape, one_for_each: st
     return array if array.dtype == np.float32 else array.astype(np.float32)
 
 
-def _check_finite(name: str, array: AnyArray, mask: Any) -> None:
-    """Only on the host. For JAX's arrays, the write refuses such a step and counts it."""
-    if isinstance(array, np.ndarray) and not isinstance(mask, jax.Array):
-        values = array if mask is None else array[mask]
-        if not np.isfinite(values).all():
-            raise ValueError(f"{name} must be finite, got {values[~np.isfinite(values)][0]}.")
-
-
-def _count_steps(store: Store, schema: trees.Schema, steps: PyTree) -> int:
-    if isinstance(store, Ring):
-        name, _, leaf = schema.pair(steps)[0]
-    else:
-        name, leaf = "transitions.terminated", steps.terminated
-    shape = arrays.as_array(name, leaf).shape
-    if not shape:
-        raise ValueError(
-            f"{name} has shape (), but extend needs a leading time axis on every leaf. For one "
-            f"step use add."
-        )
-    return shape[0]
-
-
-def _schema(store: Store, name: str) -> trees.Schema:
+def _checker_for(store: Store, timed: bool) -> StepChecker:
     """Remembered, since making it would take longer than the add itself."""
     # A store's structure includes its static fields, and so its shapes and dtypes.
-    key = name, jax.tree.structure(store)
-    if (schema := _schemas.get(key)) is None:
-        if len(_schemas) >= _MOST_SCHEMAS:
-            _schemas.clear()
-        schema = _schemas[key] = trees.Schema(name, Facts(store).spec)
-    return schema
+    key = timed, store.num_envs, jax.tree.structure(store)
+    if (checker := _checkers.get(key)) is None:
+        if len(_checkers) >= _MOST_CHECKERS:
+            _checkers.clear()
+        facts = Facts(store)
+        checker = _checkers[key] = StepChecker(facts.spec, key[1], facts.has_episodes, timed)
+    return checker
