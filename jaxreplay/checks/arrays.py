@@ -13,6 +13,7 @@ from jaxreplay.aliases import AnyArray, PyTree, Shape
 from jaxreplay.checks.scalars import is_real, is_traced
 
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_NUMBERS = frozenset([bool, float, np.bool_, np.int32, np.int64, np.float32, np.float64])
 
 
 class Axes(NamedTuple):
@@ -34,7 +35,10 @@ def as_array(name: str, value: Any) -> AnyArray:
 
     The copy matters: environments reuse their output arrays, and JAX may read them late.
     """
-    if type(value) is not np.ndarray and isinstance(value, jax.Array):  # the second test is slow
+    # A Python loop comes here for every leaf of every step, and the tests below are slow.
+    if type(value) in _NUMBERS or (type(value) is np.ndarray and value.dtype.kind in "fbiu"):
+        return np.array(value)
+    if isinstance(value, jax.Array):
         return value
     try:
         if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):

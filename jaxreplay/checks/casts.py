@@ -18,9 +18,7 @@ from jaxreplay.checks.scalars import is_traced
 
 def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) -> None:
     """Raises if `dtype` is a lesser kind, or cannot hold an integer in a row that `mask` keeps."""
-    came, expected = kind_of(array.dtype), kind_of(dtype)
-    # Integers may go into a boolean leaf; the range check below limits them to 0 and 1.
-    if came is None or expected is None or came > max(expected, 1):
+    if not _may_cast(array.dtype, dtype):
         raise TypeError(
             f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or give "
             f"init an example with that dtype."
@@ -29,7 +27,7 @@ def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) ->
     if bounds is None or not (_is_readable(array) and _is_readable(mask)):
         return
     values = np.asarray(array) if mask is None else np.asarray(array)[np.asarray(mask)]
-    for value in (values.min(initial=0), values.max(initial=0)):
+    for value in values.flat if values.size < 3 else (values.min(), values.max()):
         if not bounds[0] <= int(value) <= bounds[1]:
             raise ValueError(
                 f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init an "
@@ -51,6 +49,13 @@ def rows_that_fit(tree: PyTree, spec: PyTree, rows: Shape) -> jax.Array:
     return fits
 
 
+@functools.cache
+def _may_cast(source: Any, target: Any) -> bool:
+    came, expected = kind_of(source), kind_of(target)
+    # Integers may go into a boolean leaf, where their range limits them to 0 and 1.
+    return came is not None and expected is not None and came <= max(expected, 1)
+
+
 def _range(dtype: Any) -> tuple[int, int] | None:
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
@@ -68,4 +73,6 @@ def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
 
 
 def _is_readable(array: Any) -> bool:
+    if array is None or type(array) is np.ndarray:
+        return True
     return not is_traced(array) and getattr(array, "is_fully_addressable", True)

@@ -9,6 +9,7 @@ from jaxreplay.checks import arrays, scalars, trees
 from jaxreplay.records import Draw, Index, Transition
 
 _FLAGS = ("terminated", "truncated")
+_BOOL = jnp.dtype(bool)
 
 
 def as_draw(index: Any, name: str = "index") -> Draw:
@@ -27,6 +28,8 @@ def as_draw(index: Any, name: str = "index") -> Draw:
 
 def as_transition(name: str, steps: Any) -> Transition:
     """Returns a plain `Transition`, also for a subclass, with 0/1 flags read as booleans."""
+    if type(steps) is Transition and _is_boolean(steps.terminated) and _is_boolean(steps.truncated):
+        return steps
     _check_type(name, steps)
     terminated = arrays.flags(f"{name}.terminated", steps.terminated)
     truncated = arrays.flags(f"{name}.truncated", steps.truncated)
@@ -61,6 +64,10 @@ def describe_example(example: Transition) -> Transition:
             )
         spec = spec.replace(discount=jax.ShapeDtypeStruct(spec.discount.shape, reward.dtype))
     return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
+
+
+def _is_boolean(value: Any) -> bool:
+    return type(value) is bool or getattr(value, "dtype", None) is _BOOL
 
 
 def _check_type(name: str, value: Any) -> None:

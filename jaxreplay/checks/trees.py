@@ -32,7 +32,8 @@ class Schema:
         leaves = []
         for (name, expected), value in zip(self._leaves, self._cut(tree), strict=True):
             array = as_array(name, value)
-            check_shape(name, array, axes, expected.shape)
+            if array.shape != axes.shape + expected.shape:
+                check_shape(name, array, axes, expected.shape)
             if array.dtype != expected.dtype:
                 check_cast(name, array, expected.dtype, mask)
                 if isinstance(array, np.ndarray):
