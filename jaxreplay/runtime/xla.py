@@ -120,6 +120,24 @@ def put(
     return getattr(array.at[at], how)(values, **_DROP)
 
 
+def run_by_run(at: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Orders a write to `at`, `[time, runs]`, so that a CPU finishes each run before the next.
+
+    Hopping from run to run, it would wait for memory at every narrow entry.
+    """
+    is_narrow = values.size * values.dtype.itemsize <= _NARROW_BYTES * at.size
+    if at.ndim != 2 or len(at) < _LONG_RUN or at.shape[1] == 1 or not is_narrow:
+        return at, values
+
+    def by_time(*arrays: jax.Array) -> Any:
+        return tuple(jax.lax.collapse(array, 0, 2) for array in arrays)
+
+    def by_run(*arrays: jax.Array) -> Any:
+        return by_time(*(array.swapaxes(0, 1) for array in arrays))
+
+    return jax.lax.platform_dependent(at, values, cpu=by_run, default=by_time)
+
+
 def put_largest(array: jax.Array, at: _Where, values: jax.Array) -> jax.Array:
     """Like `put`, for values of at least 0 that may share a position, where the largest wins.
 

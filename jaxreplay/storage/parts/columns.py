@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxreplay.aliases import PyTree
-from jaxreplay.runtime.xla import after_prefetch
+from jaxreplay.runtime.xla import after_prefetch, run_by_run
 from jaxreplay.storage.layout.packing import Natural, decode, encode
 from jaxreplay.storage.layout.platforms import Layout
 from jaxreplay.storage.parts.streams import Slots
@@ -68,7 +68,12 @@ class Columns(struct.PyTreeNode):
         return after_prefetch(slot, by_address, self.address(env, slot))
 
     def write(self, at: Slots, items: PyTree) -> Self:
-        return self.write_at(self.write_address(at), items)
+        address = self.write_address(at)
+
+        def write_leaf(packing: Natural, array: jax.Array, new: jax.Array) -> jax.Array:
+            return packing.write(array, *run_by_run(address, encode(new)))
+
+        return self.replace(items=self.map(write_leaf, items))
 
     def write_at(self, address: jax.Array, items: PyTree) -> Self:
         """Writes at distinct addresses. A leaf that is None keeps what is there."""
