@@ -12,7 +12,7 @@ from benchmarks import flashbax_peer, floors, workload
 from benchmarks.results import Result
 from benchmarks.timing import Cycles, race
 
-SHAPES = [(128, 16), (4096, 1)]
+SHAPES = [(32, 64), (4096, 1)]
 BLOCKS = 32  # rollouts in one timed scan
 
 
@@ -38,12 +38,16 @@ def ours_step_by_step(data: jrp.Transition) -> Cycles:
     return Cycles(cycle, workload.full_buffer(data), blocks(data))
 
 
-def theirs(data: jrp.Transition) -> Cycles:
+def theirs(data: jrp.Transition, exact: bool) -> Cycles:
+    """To be `exact` at time limits, it stores `next_obs` and both flags too."""
     options = flashbax_peer.options(2, num_envs=data.reward.shape[1])
-    buffer = flashbax.make_trajectory_buffer(**options)
+    buffer, stored = (
+        flashbax.make_trajectory_buffer(**options),
+        data if exact else workload.item(data),
+    )
     # It takes environments first. Transposing is left out of its time.
-    items = jax.tree.map(lambda x: x.swapaxes(1, 2), blocks(workload.item(data)))
-    state = flashbax_peer.full_state(buffer, data)
+    items = jax.tree.map(lambda x: x.swapaxes(1, 2), blocks(stored))
+    state = flashbax_peer.filled_with(buffer, stored)
     return Cycles(lambda state, block, key: (buffer.add(state, block), None), state, items)
 
 
@@ -51,11 +55,12 @@ def run() -> Iterator[Result]:
     for time, num_envs in SHAPES:
         data = steps(time, num_envs)
         peers = {
-            "flashbax": {"trajectory buffer": theirs(data)},
+            "flashbax with `next_obs`": {"trajectory buffer": theirs(data, exact=True)},
+            "flashbax, one observation": {"trajectory buffer": theirs(data, exact=False)},
             "jaxreplay": {"a scan of `add`": ours_step_by_step(data)},
         }
         rows = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), blocks(workload.item(data)))
         work, floor = f"`extend`, {time} x {num_envs}", floors.cycles(rows, reads={})
-        beside_flashbax, beside_add = race(work, ours(data), peers, floor)
-        yield beside_flashbax
+        *beside_flashbax, beside_add = race(work, ours(data), peers, floor)
+        yield from beside_flashbax
         yield dataclasses.replace(beside_add, charted=False)

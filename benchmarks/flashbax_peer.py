@@ -57,10 +57,15 @@ def add(buffer: Any, state: Any, step: jrp.Transition) -> Any:
 
 
 def full_state(buffer: Any, data: jrp.Transition, capacity: int = workload.CAPACITY) -> Any:
-    items = jax.tree.map(lambda x: x.swapaxes(0, 1), workload.item(data))
+    return filled_with(buffer, workload.item(data), capacity)
+
+
+def filled_with(buffer: Any, steps: Any, capacity: int = workload.CAPACITY) -> Any:
+    """A full state, from any pytree of `[time, num_envs]` steps."""
+    items = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
     state = jax.jit(buffer.init)(jax.tree.map(lambda x: x[0, 0], items))
     extend = jax.jit(buffer.add, donate_argnums=0)
-    for _ in workload.fills(data, capacity):
+    for _ in workload.fills(steps, capacity):
         state = extend(state, items)
     return state
 

@@ -1,8 +1,11 @@
-"""The cycles that users of NumPy and PyTorch buffers write, each on a full buffer."""
+"""The loops that users of NumPy and PyTorch buffers write, each on a full buffer.
+
+Each library gets its input ready-made, in the form that it takes best.
+"""
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cpprb
 import gymnasium
@@ -13,74 +16,74 @@ import torchrl.data
 from stable_baselines3.common.buffers import ReplayBuffer
 from tensordict import TensorDict
 
-import jaxreplay as jrp
 from benchmarks import workload
-from benchmarks.workload import ACTION_SIZE, ALPHA, BATCH_SIZE, BETA, CAPACITY, NUM_ENVS, OBS_SIZE
+from benchmarks.loop_workload import Loop, unstack
+from benchmarks.workload import ALPHA, BATCH_SIZE, BETA
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)  # it would print into the table
 
-# Does the cycle of the step with this number. Each library gets its input ready-made.
-LoopCycle = Callable[[int], Any]
+_NAMES = "obs", "act", "rew", "done", "next_obs"  # in the learner's order
 
 
-def unstack(data: Any) -> list[Any]:
-    return [jax.tree.map(lambda x, t=t: x[t], data) for t in range(len(jax.tree.leaves(data)[0]))]
+class Peer(NamedTuple):
+    add: Callable[[int], Any]  # the step with this number
+    sample: Callable[[], tuple[list[np.ndarray], Any]]  # the learner's arguments, and an index
+    update: Callable[[Any, np.ndarray], Any] | None = None  # that index's priorities
 
 
-def _fields(data: jrp.Transition) -> dict[str, np.ndarray]:
-    return {
-        "obs": data.obs,
-        "next_obs": data.next_obs,
-        "act": data.action,
-        "rew": data.reward,
-        "done": data.terminated,
-    }
+def _fields(loop: Loop) -> dict[str, np.ndarray]:
+    data = loop.stacked_data
+    values = data.obs, data.action, data.reward, data.terminated, data.next_obs
+    return dict(zip(_NAMES, values, strict=True))
 
 
 def _rows(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: x.reshape(-1, *x.shape[2:]) for name, x in fields.items()}
 
 
-def stable_baselines(data: jrp.Transition, time_limits: bool) -> LoopCycle:
-    obs, action = (gymnasium.spaces.Box(-9, 9, (n,)) for n in (OBS_SIZE, ACTION_SIZE))
+def stable_baselines(loop: Loop, time_limits: bool) -> Peer:
+    data = loop.stacked_data
+    obs, action = (
+        gymnasium.spaces.Box(0, 255, x.shape[2:] or (1,), x.dtype) for x in (data.obs, data.action)
+    )
     options = {"handle_timeout_termination": time_limits, "optimize_memory_usage": not time_limits}
-    buffer = ReplayBuffer(CAPACITY, obs, action, "cpu", NUM_ENVS, **options)
-
-    def arguments(step: jrp.Transition) -> tuple[Any, ...]:
-        infos = [{"TimeLimit.truncated": x} for x in step.truncated]
+    buffer = ReplayBuffer(loop.capacity, obs, action, "cpu", loop.num_envs, **options)
+    buffer.to_torch = lambda array: array  # the learner takes NumPy
+    steps = []
+    for step in unstack(data):
         done = step.terminated | step.truncated
-        return step.obs, step.next_obs, step.action, step.reward, done, infos
-
-    steps = [arguments(step) for step in unstack(data)]
-    for step in steps * len(workload.fills(data)):
+        infos = [{"TimeLimit.truncated": x} for x in step.truncated]
+        steps.append((step.obs, step.next_obs, step.action, step.reward, done, infos))
+    for step in steps * len(workload.fills(data, loop.capacity)):
         buffer.add(*step)
 
-    def cycle(t: int) -> None:
-        buffer.add(*steps[t])
-        buffer.sample(BATCH_SIZE)
+    def sample() -> tuple[list[np.ndarray], None]:
+        got = buffer.sample(BATCH_SIZE)
+        return [got.observations, got.actions, got.rewards, got.dones, got.next_observations], None
 
-    return cycle
+    return Peer(lambda t: buffer.add(*steps[t]), sample)
 
 
-def with_cpprb(data: jrp.Transition, priorities: np.ndarray | None) -> LoopCycle:
-    fields = _fields(data)
+def with_cpprb(loop: Loop) -> Peer:
+    fields = _fields(loop)
     spec = {name: {"shape": x.shape[2:] or 1, "dtype": x.dtype} for name, x in fields.items()}
-    if priorities is None:
-        buffer = cpprb.ReplayBuffer(CAPACITY, spec)
+    if loop.prioritized:
+        buffer = cpprb.PrioritizedReplayBuffer(loop.capacity, spec, alpha=ALPHA)
     else:
-        buffer = cpprb.PrioritizedReplayBuffer(CAPACITY, spec, alpha=ALPHA)
-    for _ in workload.fills(data):
+        buffer = cpprb.ReplayBuffer(loop.capacity, spec)
+    for _ in workload.fills(loop.data, loop.capacity):
         buffer.add(**_rows(fields))
     steps = unstack(fields)
 
-    def cycle(t: int) -> None:
-        buffer.add(**steps[t])
-        if priorities is None:
-            buffer.sample(BATCH_SIZE)
-        else:
-            buffer.update_priorities(buffer.sample(BATCH_SIZE, BETA)["indexes"], priorities[t])
+    def sample() -> tuple[list[np.ndarray], Any]:
+        if not loop.prioritized:
+            got = buffer.sample(BATCH_SIZE)
+            return [got[name] for name in _NAMES], None
+        got = buffer.sample(BATCH_SIZE, BETA)
+        return [got[name] for name in (*_NAMES, "weights")], got["indexes"]
 
-    return cycle
+    update = buffer.update_priorities if loop.prioritized else None
+    return Peer(lambda t: buffer.add(**steps[t]), sample, update)
 
 
 def torchrl_lacks_tree() -> str | None:
@@ -92,29 +95,26 @@ def torchrl_lacks_tree() -> str | None:
     return None
 
 
-def with_torchrl(
-    data: jrp.Transition, priorities: np.ndarray | None, tensordicts: bool
-) -> LoopCycle:
+def with_torchrl(loop: Loop, tensordicts: bool) -> Peer:
     def wrap(fields: dict[str, np.ndarray]) -> Any:
         tensors = jax.tree.map(torch.from_numpy, fields)
         return TensorDict(tensors, [len(fields["obs"])]) if tensordicts else tensors
 
-    options = {"storage": torchrl.data.LazyTensorStorage(CAPACITY), "batch_size": BATCH_SIZE}
-    if priorities is None:
-        buffer = torchrl.data.ReplayBuffer(**options)
-    else:
+    options = {"storage": torchrl.data.LazyTensorStorage(loop.capacity), "batch_size": BATCH_SIZE}
+    if loop.prioritized:
         buffer = torchrl.data.PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, **options)
-        priorities = list(torch.from_numpy(priorities))
-    for _ in workload.fills(data):
-        buffer.extend(wrap(_rows(_fields(data))))
-    steps = [wrap(step) for step in unstack(_fields(data))]
+    else:
+        buffer = torchrl.data.ReplayBuffer(**options)
+    for _ in workload.fills(loop.data, loop.capacity):
+        buffer.extend(wrap(_rows(_fields(loop))))
+    steps = [wrap(step) for step in unstack(_fields(loop))]
 
-    def cycle(t: int) -> None:
-        buffer.extend(steps[t])
-        if priorities is None:
-            buffer.sample()
-        else:
-            _, info = buffer.sample(return_info=True)
-            buffer.update_priority(info["index"], priorities[t])
+    def sample() -> tuple[list[np.ndarray], Any]:
+        got, info = buffer.sample(return_info=True)
+        weights = [info["priority_weight"]] if loop.prioritized else []
+        return [x.numpy() for x in (*(got[name] for name in _NAMES), *weights)], info["index"]
 
-    return cycle
+    def update(index: Any, priority: np.ndarray) -> None:
+        buffer.update_priority(index, torch.tensor(priority))
+
+    return Peer(lambda t: buffer.extend(steps[t]), sample, update if loop.prioritized else None)

@@ -1,11 +1,7 @@
-"""Add and sample from a plain Python loop over NumPy steps, beside cpprb, SB3 and TorchRL.
-
-Where a function takes `priorities`, `[steps, batch]`, None means uniform replay.
-"""
+"""A plain Python loop that feeds a jitted learner, beside cpprb, Stable-Baselines3 and TorchRL."""
 
 import dataclasses
 import functools
-import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,123 +12,117 @@ import numpy as np
 
 import jaxreplay as jrp
 from benchmarks import loop_peers, workload
-from benchmarks.loop_peers import LoopCycle, unstack
+from benchmarks.loop_workload import STEPS_PER_UPDATE, Loop, learn, unstack
 from benchmarks.results import Result
 from benchmarks.timing import Timer, race
-from benchmarks.workload import ALPHA, BATCH_SIZE, BETA, CAPACITY, NUM_ENVS, STEPS
+from benchmarks.workload import BATCH_SIZE, BETA
+
+LOOPS = [
+    Loop("one environment"),
+    Loop("prioritized", prioritized=True),
+    Loop("16 environments", num_envs=16),
+    Loop("Atari frames", frame=(84, 84), capacity=2**14, updates=16),
+]
 
 
-def time_loop(cycle: LoopCycle, prepare: Callable[[], None] = lambda: None) -> Timer:
-    """Calls `prepare` before the clock starts, and waits for what the last cycle returns."""
+def time_loop(loop: Loop, add: Callable[[int], Any], update: Callable[[], jax.Array]) -> Timer:
+    """Waits for the parameters that each `update` returns, as an actor would have to."""
 
     def timer() -> float:
-        prepare()
         start = time.perf_counter()
-        for t in range(STEPS):
-            pending = cycle(t)
-        jax.block_until_ready(pending)
-        return (time.perf_counter() - start) / STEPS
+        for t in range(loop.updates * STEPS_PER_UPDATE):
+            add(t)
+            if (t + 1) % STEPS_PER_UPDATE == 0:
+                update().block_until_ready()
+        return (time.perf_counter() - start) / loop.updates
 
     return timer
 
 
-def steps() -> jrp.Transition:
-    return jax.tree.map(np.array, workload.steps())
+def ours(loop: Loop, staged: bool) -> Timer:
+    """Steps go through a `Staging`, or else each through a call of `add`."""
+    buffer = workload.full_buffer(loop.data, loop.capacity, **loop.options)
+    example = jax.tree.map(lambda x: x[0, 0], loop.data)
+    staging = jrp.Staging(example, STEPS_PER_UPDATE, num_envs=loop.num_envs)
+    steps, params, key = unstack(loop.data), loop.first_params(), jax.random.key(0)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
+    def train(buffer: jrp.Buffer, params: jax.Array, key: jax.Array, new: Any) -> Any:
+        buffer = buffer if new is None else jrp.extend(buffer, new)
+        key, sample_key = jax.random.split(key)
+        batch = jrp.sample(buffer, sample_key, BATCH_SIZE, beta=BETA)
+        fields = batch.obs, batch.action, batch.reward, batch.terminated, batch.next_obs
+        params, priority = learn(params, *fields, batch.weight if loop.prioritized else None)
+        if loop.prioritized:
+            buffer = jrp.update_priorities(buffer, batch.index, priority)
+        return buffer, params, key
+
+    def add(t: int) -> None:
+        nonlocal buffer
+        if staged:
+            staging.add(steps[t])
+        else:
+            buffer = jrp.add(buffer, steps[t], donate=True)
+
+    def update() -> jax.Array:
+        nonlocal buffer, params, key
+        buffer, params, key = train(buffer, params, key, staging.take() if staged else None)
+        return params
+
+    return time_loop(loop, add, update)
 
 
-def _start(data: jrp.Transition, priorities: np.ndarray | None) -> tuple[Any, Any, Any]:
-    """A full buffer, `sample` with its options, and each step's priorities as JAX arrays."""
-    if priorities is None:
-        sample = functools.partial(jrp.sample, batch_size=BATCH_SIZE)
-        return workload.full_buffer(data), sample, [None] * STEPS
-    buffer = workload.full_buffer(data, priority=jrp.Prioritized(ALPHA))
-    sample = functools.partial(jrp.sample, batch_size=BATCH_SIZE, beta=BETA)
-    return buffer, sample, jax.device_put(list(priorities))
-
-
-def ours(data: jrp.Transition, priorities: np.ndarray | None = None) -> Timer:
-    buffer, sample, errors = _start(data, priorities)
-    each, seeds = unstack(data), itertools.count()
-    keys: list[jax.Array] = []
-
-    def cycle(t: int) -> jrp.Buffer:
-        nonlocal buffer, keys
-        if t == 0:  # timed, as the peers' random numbers are
-            keys = list(jax.random.split(jax.random.key(next(seeds)), STEPS))
-        buffer = jrp.add(buffer, each[t], donate=True)
-        batch = sample(buffer, keys[t])
-        batch.obs.block_until_ready()
-        if priorities is not None:
-            buffer = jrp.update_priorities(buffer, batch.index, errors[t], donate=True)
-        return buffer
-
-    return time_loop(cycle)
-
-
-def ours_in_one_call(data: jrp.Transition, priorities: np.ndarray | None = None) -> Timer:
-    buffer, sample, errors = _start(data, priorities)
-    each, state = unstack(data), (buffer, jax.random.key(0))
+def feeding(loop: Loop, peer: loop_peers.Peer) -> Timer:
+    params = loop.first_params()
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def whole_cycle(state: Any, step: jrp.Transition, error: Any) -> tuple[Any, jrp.Batch]:
-        buffer, (key, next_key) = jrp.add(state[0], step), jax.random.split(state[1])
-        batch = sample(buffer, key)
-        if error is not None:
-            buffer = jrp.update_priorities(buffer, batch.index, error)
-        return (buffer, next_key), batch
+    def train(params: jax.Array, *batch: jax.Array) -> Any:
+        params, priority = learn(params, *batch)
+        return params, priority if loop.prioritized else None
 
-    def cycle(t: int) -> Any:
-        nonlocal state
-        state, batch = whole_cycle(state, each[t], errors[t])
-        batch.obs.block_until_ready()
-        return state
+    def update() -> jax.Array:
+        nonlocal params
+        batch, index = peer.sample()
+        params, priority = train(params, *batch)
+        if peer.update:
+            peer.update(index, np.array(priority))
+        return params
 
-    return time_loop(cycle)
-
-
-def floor(data: jrp.Transition) -> Timer:
-    """NumPy slice assignment, and fancy indexing with ready-made indices."""
-    items, rng = unstack(workload.item(data)), np.random.default_rng(0)
-    arrays = {name: np.ones((CAPACITY, *x.shape[1:]), x.dtype) for name, x in items[0].items()}
-    cursors = itertools.cycle(range(0, CAPACITY, NUM_ENVS))
-    indices: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def prepare() -> None:
-        indices[:] = [(x, x + 1) for x in rng.integers(CAPACITY - 1, size=(STEPS, BATCH_SIZE))]
-
-    def cycle(t: int) -> list[np.ndarray]:
-        cursor, (rows, following) = next(cursors), indices[t]
-        for name, array in arrays.items():
-            array[cursor : cursor + NUM_ENVS] = items[t][name]
-        # `take` is the faster spelling of `array[rows]`.
-        return [arrays["obs"].take(following, 0), *(x.take(rows, 0) for x in arrays.values())]
-
-    return time_loop(cycle, prepare)
+    return time_loop(loop, peer.add, update)
 
 
-def theirs(data: jrp.Transition, priorities: np.ndarray | None) -> dict[str, dict[str, Timer]]:
-    peers = {"cpprb": {"NumPy arrays": loop_peers.with_cpprb(data, priorities)}}
-    if priorities is None:
+def floor(loop: Loop) -> Timer:
+    """The learner alone, on one batch that is on the device already."""
+    data = loop.stacked_data
+    fields = data.obs, data.action, data.reward, data.terminated, data.next_obs
+    batch = jax.device_put([np.resize(x, (BATCH_SIZE, *x.shape[2:])) for x in fields])
+    return feeding(loop, loop_peers.Peer(lambda t: None, lambda: (batch, None)))
+
+
+def theirs(loop: Loop) -> dict[str, dict[str, Timer]]:
+    peers = {"cpprb": {"NumPy arrays": loop_peers.with_cpprb(loop)}}
+    if not loop.prioritized:
         peers["Stable-Baselines3"] = {
-            "default": loop_peers.stable_baselines(data, time_limits=True),
-            "observations stored once": loop_peers.stable_baselines(data, time_limits=False),
+            "default": loop_peers.stable_baselines(loop, time_limits=True),
+            "observations stored once": loop_peers.stable_baselines(loop, time_limits=False),
         }
-    if priorities is not None and (reason := loop_peers.torchrl_lacks_tree()):
+    if loop.prioritized and (reason := loop_peers.torchrl_lacks_tree()):
         print(f"Skipped TorchRL's prioritized buffer: {reason}.", file=sys.stderr)
     else:
         peers["TorchRL"] = {
-            name: loop_peers.with_torchrl(data, priorities, tensordicts)
+            name: loop_peers.with_torchrl(loop, tensordicts)
             for name, tensordicts in [("TensorDict", True), ("plain tensors", False)]
         }
-    return jax.tree.map(time_loop, peers)
+    return {
+        peer: {name: feeding(loop, each) for name, each in variants.items()}
+        for peer, variants in peers.items()
+    }
 
 
 def run() -> Iterator[Result]:
-    data = steps()
-    random = np.random.default_rng(0).exponential(size=(STEPS, BATCH_SIZE)).astype(np.float32)
-    for kind, priorities in [("uniform", None), ("prioritized", random)]:
-        peers, floors = theirs(data, priorities), [floor(data)]
-        for form, make in [("separate calls", ours), ("one `jit`", ours_in_one_call)]:
-            results = race(f"Python loop, {kind}, {form}", make(data, priorities), peers, floors)
-            for rank, result in enumerate(sorted(results, key=lambda result: result.theirs)):
-                yield dataclasses.replace(result, charted=rank == 0)
+    for loop in LOOPS:
+        peers = theirs(loop) | {"jaxreplay": {"`add` for each step": ours(loop, staged=False)}}
+        work = f"Python loop, {loop.name}"
+        *others, own = race(work, ours(loop, staged=True), peers, [floor(loop)])
+        for rank, result in enumerate([*sorted(others, key=lambda each: each.theirs), own]):
+            yield dataclasses.replace(result, charted=rank == 0)

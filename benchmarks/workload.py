@@ -53,9 +53,10 @@ def item(step: jrp.Transition) -> dict[str, jax.Array]:
     return {"obs": step.obs, "action": step.action, "reward": step.reward, "done": done}
 
 
-def fills(data: jrp.Transition, capacity: int = CAPACITY) -> range:
-    """The times that `data` must be added to fill a buffer."""
-    return range(-(-capacity // data.reward.size))
+def fills(data: Any, capacity: int = CAPACITY) -> range:
+    """The times that `data`, `[time, num_envs]`, must be added to fill a buffer."""
+    time, num_envs = jax.tree.leaves(data)[0].shape[:2]
+    return range(-(-capacity // (time * num_envs)))
 
 
 def full_buffer(data: jrp.Transition, capacity: int = CAPACITY, **options: Any) -> jrp.Buffer:

@@ -59,8 +59,9 @@ def act(network: QNetwork, params: Any, obs: jax.Array, key: jax.Array, t: int) 
 
 @functools.partial(jax.jit, static_argnames="network", donate_argnames="buffer")
 def learn(
-    network: QNetwork, learner: Learner, buffer: jrp.Buffer, key: jax.Array, t: int
+    network: QNetwork, learner: Learner, buffer: jrp.Buffer, staged: Any, key: jax.Array, t: int
 ) -> tuple[Learner, jrp.Buffer]:
+    buffer = jrp.extend(buffer, staged)
     *_, key = jax.random.split(jax.random.fold_in(key, t), 3)
     batch = jrp.sample(buffer, key, BATCH_SIZE, n_step=N_STEP, gamma=GAMMA, beta=BETA)
     rows, best = jnp.arange(BATCH_SIZE), network.apply(learner.params, batch.next_obs).argmax(-1)
@@ -114,11 +115,14 @@ def main() -> None:
 
     # After a resume the games start afresh. The buffer notices, and ends the old episodes.
     obs, running = env.reset(seed=args.seed + run["step"]), np.zeros(NUM_ENVS)
+    staging = jrp.Staging(env.example, steps=1, num_envs=NUM_ENVS)
     for t in trange(run["step"] + 1, args.steps + 1, unit="step"):
         obs, step, mask, _ = env.step(act(network, run["learner"].params, obs, key, t))
-        buffer = jrp.add(buffer, step, mask=mask, donate=True)
-        if jrp.can_sample(buffer, min(WARM_UP, buffer.capacity // 2)):
-            run["learner"], buffer = learn(network, run["learner"], buffer, key, t)
+        staging.add(step, mask=mask)
+        if t * NUM_ENVS < min(WARM_UP, buffer.capacity // 2):
+            buffer = jrp.extend(buffer, staging.take(), donate=True)
+        else:
+            run["learner"], buffer = learn(network, run["learner"], buffer, staging.take(), key, t)
         running, ended = running + step.reward, step.terminated | step.truncated
         run |= {"step": t, "returns": np.append(run["returns"], running[ended])}
         running[ended] = 0

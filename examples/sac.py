@@ -4,6 +4,8 @@ python examples/sac.py [--steps 12000] [--seed 0] [--plot sac.png]
 """
 
 import argparse
+import functools
+from typing import Any
 
 import gymnasium
 import jax
@@ -87,10 +89,14 @@ class Agent(nnx.Module):
         nnx.update(self.targets, optax.incremental_update(new, old, TARGET_RATE))
 
 
-@jax.jit
-def learn_and_act(agent: Agent, buffer: jrp.Buffer, obs: jax.Array) -> tuple[Agent, jax.Array]:
+@functools.partial(jax.jit, donate_argnames=("agent", "buffer"))
+def learn_and_act(
+    agent: Agent, buffer: jrp.Buffer, staged: Any, obs: jax.Array
+) -> tuple[Agent, jrp.Buffer, jax.Array]:
+    """The loop's one call into JAX."""
+    buffer = jrp.extend(buffer, staged)
     agent.learn(buffer)
-    return agent, agent.policy(obs, agent.rngs.normal((NUM_ENVS,)))[0]
+    return agent, buffer, agent.policy(obs, agent.rngs.normal((NUM_ENVS,)))[0]
 
 
 def evaluate(policy: Policy) -> float:
@@ -113,12 +119,13 @@ def main() -> None:
 
     env = jrp.envs.GymnasiumAdapter(gymnasium.make_vec("Pendulum-v1", NUM_ENVS))
     buffer = jrp.init(env.example, CAPACITY, num_envs=env.num_envs)
+    staging = jrp.Staging(env.example, steps=1, num_envs=env.num_envs)
     agent, obs = Agent(nnx.Rngs(args.seed)), env.reset(seed=args.seed)
     period, scores = max(args.steps // EVALUATIONS, 1), []
     for t in trange(1, period * EVALUATIONS + 1, unit="step"):
-        agent, action = learn_and_act(agent, buffer, obs)
+        agent, buffer, action = learn_and_act(agent, buffer, staging.take(), obs)
         obs, transition, mask, _ = env.step(action)
-        buffer = jrp.add(buffer, transition, mask=mask, donate=True)
+        staging.add(transition, mask=mask)
         if t % period == 0:
             scores.append(evaluate(agent.policy))
     print(f"agent: return {scores[-1]:.1f}")

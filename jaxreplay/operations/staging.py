@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import functools
 from typing import Any
 
 import jax
@@ -51,8 +51,16 @@ class Staging:
         self._checker = StepChecker(spec, num_envs, is_transition, timed=False)
         rows = scalars.whole_number("steps", steps), *self._checker.envs.shape
         self._contents = _Contents.of(spec, rows)
-        self._columns = [np.zeros(rows + x.shape, x.dtype) for x in self._contents.host_specs]
-        self._count = 0
+        self._packed, self._count = self._contents.zeros(), 0
+
+    @functools.cached_property
+    def _columns(self) -> list[np.ndarray]:
+        """Each leaf's view of `_packed`, and then the mask's."""
+        return self._contents.split(self._packed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Copied, the columns would no longer be views.
+        return {name: value for name, value in vars(self).items() if name != "_columns"}
 
     def __len__(self) -> int:
         return self._count
@@ -104,7 +112,7 @@ class Staging:
             >>> int(jrp.size(ring)), int(jrp.peek(ring).data[0])
             (1, 7)
         """
-        staged = self._contents.pack(self._columns)
+        staged = Staged(tuple(map(np.copy, self._packed)), self._contents)
         self._columns[-1][:], self._count = False, 0  # the mask
         return staged
 
@@ -132,7 +140,7 @@ class Staged(struct.PyTreeNode):
                 f"The Staging was made with num_envs={own}, but the buffer with "
                 f"num_envs={num_envs}. Give both the same."
             )
-        steps, added = self._contents.unpack(self._packed)
+        steps, added = self._contents.as_tree(self._contents.split(self._packed))
         if mask is None:
             return steps, added
         mask = arrays.flags("mask", mask)
@@ -166,19 +174,27 @@ class _Contents:
             groups[leaf.dtype] = *groups.get(leaf.dtype, ()), number
         return cls(rows, structure, (*(x.dtype for x in leaves),), (*specs,), (*groups.values(),))
 
-    def pack(self, columns: list[np.ndarray]) -> Staged:
-        flat = [column.reshape(*self.rows, -1) for column in columns]
-        packed = [np.concatenate([flat[number] for number in group], -1) for group in self.groups]
-        return Staged(tuple(packed), self)
+    def zeros(self) -> tuple[np.ndarray, ...]:
+        specs = [[self.host_specs[number] for number in group] for group in self.groups]
+        return tuple(
+            np.zeros((*self.rows, sum(x.size for x in own)), own[0].dtype) for own in specs
+        )
 
-    def unpack(self, packed: tuple[AnyArray, ...]) -> tuple[PyTree, AnyArray]:
+    def split(self, packed: tuple[AnyArray, ...]) -> list[Any]:
+        """Cuts the packed arrays into leaves, which in NumPy are views."""
         leaves: list[Any] = [None] * len(self.dtypes)
         for array, group in zip(packed, self.groups, strict=True):
             end = 0
             for number in group:
-                shape, dtype = self.host_specs[number].shape, self.dtypes[number]
-                start, end = end, end + math.prod(shape)
-                leaf = array[..., start:end].reshape(array.shape[:-1] + shape)
-                is_key = scalars.is_key(dtype)
-                leaves[number] = jax.random.wrap_key_data(leaf, dtype=dtype) if is_key else leaf
-        return jax.tree.unflatten(self.structure, leaves)
+                spec = self.host_specs[number]
+                start, end = end, end + spec.size
+                leaves[number] = array[..., start:end].reshape(array.shape[:-1] + spec.shape)
+        return leaves
+
+    def as_tree(self, leaves: list[Any]) -> tuple[PyTree, AnyArray]:
+        """The steps, and the mask."""
+        typed = [
+            jax.random.wrap_key_data(leaf, dtype=dtype) if scalars.is_key(dtype) else leaf
+            for leaf, dtype in zip(leaves, self.dtypes, strict=True)
+        ]
+        return jax.tree.unflatten(self.structure, typed)

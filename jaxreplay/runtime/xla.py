@@ -28,6 +28,7 @@ _NOWHERE = np.array([-1, -1], np.int32)
 
 _NARROW_BYTES, _WIDE_BYTES = 256, 1024  # of one entry of an array's first axis
 _LONG_RUN = 8  # adjacent entries
+_FEW_RUNS = 16  # a CPU follows this many at once by itself
 _FEW_VALUES = 32  # up to here, comparing with every value beats a binary search
 _FEW_PAIRS = 2**20  # the same for all comparisons together, on an accelerator
 
@@ -126,7 +127,7 @@ def run_by_run(at: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
     Hopping from run to run, it would wait for memory at every narrow entry.
     """
     is_narrow = values.size * values.dtype.itemsize <= _NARROW_BYTES * at.size
-    if at.ndim != 2 or len(at) < _LONG_RUN or at.shape[1] == 1 or not is_narrow:
+    if at.ndim != 2 or len(at) < _LONG_RUN or at.shape[1] <= _FEW_RUNS or not is_narrow:
         return at, values
 
     def by_time(*arrays: jax.Array) -> Any:

@@ -13,7 +13,7 @@ import jaxreplay as jrp
         (jrp.envs.GymnaxAdapter, "gymnax", "gymnax"),
         (jrp.envs.BraxAdapter, "brax.envs", "brax"),
         (jrp.datasets.from_minari, "minari", "datasets"),
-        (jrp.datasets.from_arrays, "h5py", "datasets"),
+        (lambda path: path.touch() or jrp.datasets.from_arrays(path), "h5py", "datasets"),
         (lambda path: jrp.save(path, jrp.init_ring(0, 1)), "orbax.checkpoint", "checkpoints"),
     ],
 )

@@ -22,6 +22,7 @@ CASES = [
     (Setup(10, 2, reward_shape=(2,)), None, 5),
     (Setup(14, 2, min_episode_length=3), None, 13),
     (Setup(80, 2, min_episode_length=100, stack=2), None, 20),
+    (Setup(17 * 20, 17), None, 8),  # enough environments to be written ring by ring
     (Setup(16, 2), ACROSS, 8),
     (Setup(18, 2, min_episode_length=4), jrp.Starts(2, burn_in=1, period=2), 6),
     (Setup(16, 2, min_episode_length=2, stack=2), FULL_STACKS, 11),

@@ -1,5 +1,6 @@
 """When is `obs` the previous `next_obs`?"""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -51,3 +52,16 @@ def test_one_element_of_one_leaf_makes_a_break():
     first = {"a": np.zeros(3), "b": np.zeros((4, 4), np.uint8)}
     second = {"a": np.zeros(3), "b": np.eye(4, k=3, dtype=np.uint8)}
     assert jrp.stats(filled([step(first, first), step(second, second)])).breaks == 1
+
+
+def test_many_small_leaves_are_compared_as_one_array():
+    def obs(changed=None):
+        dtypes = [np.float32] * 10 + [np.int8] * 10 + [bool]
+        return [np.full((2,) * (k % 3), k == changed, dtype) for k, dtype in enumerate(dtypes)]
+
+    start = filled([step(obs(), obs())])
+    assert jrp.stats(jrp.add(start, step(obs(), obs()))).breaks == 0
+    for changed in range(len(obs())):
+        assert jrp.stats(jrp.add(start, step(obs(changed), obs()))).breaks == 1
+    program = str(jax.make_jaxpr(jrp.add)(start, step(obs(), obs())))
+    assert program.count("is_finite") == 2  # once for each side, and not for each leaf

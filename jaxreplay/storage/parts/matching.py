@@ -24,7 +24,8 @@ def same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.
 
 def _joined(tree: PyTree, rows: tuple[int, ...]) -> list[jax.Array]:
     """The leaves, with many small ones of a dtype as one. Compile time would grow faster apart."""
-    large, small = [], collections.defaultdict(list)
+    large: list[jax.Array] = []
+    small: dict[jnp.dtype, list[jax.Array]] = collections.defaultdict(list)
     for leaf in jax.tree.leaves(tree):
         (small[leaf.dtype] if leaf.size <= _SMALL * math.prod(rows) else large).append(leaf)
     for leaves in small.values():
