@@ -28,6 +28,7 @@ nav:
       - Epochs: epochs.md
   - Getting data:
       - Environments: environments.md
+      - Python loops: python_loops.md
       - Recipes for JAX environments: environment_recipes.md
       - Offline data: datasets.md
       - Recipes for datasets: dataset_recipes.md
