@@ -60,7 +60,7 @@ class Critics(nnx.Module):
 class Agent(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.rngs, self.policy, self.critics = rngs, Policy(rngs), Critics(rngs)
-        self.targets = nnx.clone(self.critics)
+        self.targets = jax.tree.map(jnp.copy, self.critics)  # an array cannot be donated twice
         adam = optax.adam(LEARNING_RATE)
         self.policy_optimizer = nnx.Optimizer(self.policy, adam, wrt=nnx.Param)
         self.critic_optimizer = nnx.Optimizer(self.critics, adam, wrt=nnx.Param)
