@@ -18,7 +18,17 @@ from jaxreplay.operations.updating import (
     update_rewards,
 )
 from jaxreplay.options import FrameStack, Hindsight, Prioritized, Starts
-from jaxreplay.records import Batch, Draw, Index, Items, Location, Sequence, Stats, Transition
+from jaxreplay.records import (
+    Batch,
+    Draw,
+    Index,
+    Items,
+    ItemSequence,
+    Location,
+    Sequence,
+    Stats,
+    Transition,
+)
 from jaxreplay.returns.nstep import nstep_return
 from jaxreplay.returns.off_policy import retrace, vtrace
 from jaxreplay.returns.on_policy import compute_gae, discounted_return, lambda_return
@@ -37,7 +47,7 @@ from jaxreplay.views.priorities import priorities
 from jaxreplay.views.sequences import sequences
 from jaxreplay.views.transitions import transitions
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
@@ -46,6 +56,7 @@ __all__ = [
     "FrameStack",
     "Hindsight",
     "Index",
+    "ItemSequence",
     "Items",
     "Location",
     "Normalizer",

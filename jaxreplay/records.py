@@ -245,6 +245,26 @@ class Items(struct.PyTreeNode):
     probability: ArrayOrNone
 
 
+class ItemSequence(struct.PyTreeNode):
+    """Windows of a ring's consecutive items, time-major as in `Sequence`.
+
+    Attributes:
+        data: The example's structure, with leaves `[burn_in + length, *batch, ...]`.
+        valid: `[burn_in + length, *batch]`; false, with zeros in `data`, for a step not held.
+        index: Names each step; dead where it is invalid.
+        start: The index that was asked for, which is at position `burn_in`.
+        weight: As in `Draw`; None when read from a bare `Index`.
+        probability: As in `Draw`; None when read from a bare `Index`.
+    """
+
+    data: PyTree
+    valid: jax.Array
+    index: Index
+    start: Index
+    weight: ArrayOrNone
+    probability: ArrayOrNone
+
+
 class Location(struct.PyTreeNode):
     """Where transitions are in their episodes and streams. Every field has the index's shape.
 

@@ -67,6 +67,8 @@ def describe(name: str, value: Any) -> Json:
             "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
             "starts": facts.starts and settings_of(facts.starts),
         }
+    elif facts.starts:
+        options["starts"] = settings_of(facts.starts)
     return {"kind": kind, "stack": [*facts.vmapped_shape], "options": options, "example": example}
 
 

@@ -101,23 +101,36 @@ def push(
     ring: Ring,
     item: PyTree,
     *,
+    count: int | None = None,
     mask: ArrayLike | None = None,
     priority: ArrayLike | None = None,
     donate: bool = False,
 ) -> tuple[Ring, jax.Array]:
     """Like `add`, but a full environment refuses the item instead of overwriting its oldest.
 
+    With `count`, it takes that many steps as `extend` does, `[count, num_envs, ...]`, with the same
+    result as pushing them one by one. As in `pop`, it is static and at most an environment's room.
+
     Returns:
-        The ring, and whether each item went in: `[num_envs]`, or a scalar without `num_envs`.
+        The ring, and whether each item went in, in the shape that `mask` has: `[num_envs]`, or a
+        scalar without `num_envs`, after any axis of `count`.
 
     Example:
         >>> queue, first = jrp.push(jrp.init_ring(0, capacity=1), 5)
         >>> queue, second = jrp.push(queue, 6)
         >>> bool(first), bool(second), jrp.peek(queue).data.tolist()
         (True, False, [5])
+        >>> queue = jrp.add(jrp.init_ring(0, capacity=3), 5)
+        >>> jrp.push(queue, [6, 7, 8], count=3)[1].tolist()
+        [True, True, False]
     """
     check_store(ring, Ring)
-    return _push(ring, check_steps(ring, item, mask, priority, timed=False), donate=donate)
+    if count is None:
+        return _push(ring, check_steps(ring, item, mask, priority, timed=False), donate=donate)
+    count, steps = check_count(ring, count), check_steps(ring, item, mask, priority, timed=True)
+    if (given := len(jax.tree.leaves(steps)[0])) != count:
+        raise ValueError(f"count is {count}, but the items' leading axis has {given} steps.")
+    return _push_several(ring, steps, donate=donate)
 
 
 def pop(ring: Ring, count: int = 1, *, donate: bool = False) -> tuple[Ring, Items]:
@@ -150,10 +163,13 @@ _clear = compiled(returns=Cut.ENVS)(storage.clear)
 
 @compiled(step=Cut.ENVS, returns=Cut.ENVS)
 def _push(ring: Ring, step: Checked) -> tuple[Ring, jax.Array]:
-    items, mask, priority = jax.tree.map(lambda leaf: leaf[None], step)
-    pushed = storage.append(ring, items, mask, priority, overwrite=False)
-    accepted = Ranked(pushed, drawable=False).sizes > Ranked(ring, drawable=False).sizes
-    return pushed, accepted[0] if ring.num_envs is None else accepted
+    pushed, accepted = storage.enqueue(ring, *jax.tree.map(lambda leaf: leaf[None], step))
+    return pushed, accepted[0]
+
+
+@compiled(steps=Cut.ENVS_AFTER_TIME, returns=(Cut.ENVS, Cut.ENVS_AFTER_TIME))
+def _push_several(ring: Ring, steps: Checked) -> tuple[Ring, jax.Array]:
+    return storage.enqueue(ring, *steps)
 
 
 @compiled(returns=(Cut.ENVS, Cut.ENVS_AFTER_TIME), static=("count",))

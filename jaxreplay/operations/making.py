@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -73,18 +74,21 @@ def init_ring(
     *,
     num_envs: int | None = None,
     priority: Prioritized | None = None,
+    starts: Starts | None = None,
     device: Device | None = None,
 ) -> Ring:
     """Allocates an empty ring: a buffer of any pytrees, with no episode logic.
 
-    `add`, `extend`, `clear`, the queries, the samplers and `update_priorities` work as on a
-    buffer. `peek` reads it in order, and `push` and `pop` make it a queue.
+    `add`, `extend`, `clear`, the queries, the samplers, `sequences` and `update_priorities` work as
+    on a buffer. `peek` reads it in order, and `push` and `pop` make it a queue.
 
     Args:
         example: One unbatched item: any pytree of arrays or `jax.ShapeDtypeStruct`s.
         capacity: Items over all environments, rounded up to a multiple of `num_envs`.
         num_envs: The length of the leading axis in `add`. None means there is no such axis.
         priority: Makes draws proportional to priorities.
+        starts: Limits draws to the starts of full windows, for `sequences`. Its `period` counts
+            from each environment's first item, as with `cross_episodes`.
         device: As in `init`.
 
     Example:
@@ -97,7 +101,11 @@ def init_ring(
     if not jax.tree.leaves(spec):
         raise ValueError(f"example must hold at least one array, got {example!r}.")
     num_envs, room = _check_capacity(capacity, num_envs)
-    return storage.empty(Ring, spec, num_envs, room, _check_prioritized(priority), device)
+    if starts is not None:
+        starts = _without_episodes(starts)
+        _check_starts(starts, None, room, num_envs or 1)
+    priority = _check_prioritized(priority)
+    return storage.empty(Ring, spec, num_envs, room, priority, device, starts=starts)
 
 
 def _check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:
@@ -123,6 +131,16 @@ def _check_frame_stack(frame_stack: Any, obs: PyTree, room: int, num_envs: int) 
             f"capacity leaves each environment {room} transitions, too few for a frame_stack of "
             f"{frame_stack.size}. Raise capacity to at least {frame_stack.size * num_envs}."
         )
+
+
+def _without_episodes(starts: Any) -> Starts:
+    scalars.instance("starts", starts, Starts, "Starts(length=80)")
+    if starts.episodes or starts.full_stack:
+        raise ValueError(
+            "A ring knows of no episodes or frame stacks, so its starts take only length, burn_in "
+            "and period. For the others, make a buffer with init."
+        )
+    return dataclasses.replace(starts, cross_episodes=True)
 
 
 def _check_starts(starts: Any, frame_stack: FrameStack | None, room: int, num_envs: int) -> None:

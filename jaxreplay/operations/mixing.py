@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.records import Batch, Draw, Items, Sequence
+from jaxreplay.records import Batch, Draw, Items, ItemSequence, Sequence
 from jaxreplay.runtime.xla import select
 from jaxreplay.sampling.draw import Request, check_request, compiled_draw
 from jaxreplay.sampling.shares import deal_rows
@@ -20,6 +20,8 @@ from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import compiled_items
 from jaxreplay.views.sequences import PER_SEQUENCE
 from jaxreplay.views.transitions import compiled_transitions
+
+Read: TypeAlias = Batch | Sequence | Items | ItemSequence
 
 
 def sample_mixed(
@@ -35,7 +37,7 @@ def sample_mixed(
     uniform: bool = False,
     normalize: bool = True,
     newest: Integer | tuple[Integer | None, ...] | list[Any] | None = None,
-    view: Callable[[Any, Draw], Batch | Sequence | Items] | None = None,
+    view: Callable[[Any, Draw], Read] | None = None,
 ) -> tuple[Any, jax.Array]:
     """Samples one batch of exactly `batch_size` from several buffers, or several rings.
 
@@ -89,7 +91,7 @@ def sample_mixed(
     ]
     checked = _check_shares(shares, len(buffers))
 
-    def read(buffer: Store, drawn: Draw, horizon: Horizon) -> Batch | Sequence | Items:
+    def read(buffer: Store, drawn: Draw, horizon: Horizon) -> Read:
         if view is not None:
             return view(buffer, drawn)
         if isinstance(buffer, Ring):
@@ -158,7 +160,7 @@ def _merge(reads: list[Any], source: jax.Array) -> Any:
         values = tuple(getattr(read, name) for read in reads)
         if name in ("index", "start"):
             return values
-        per_step = isinstance(reads[0], Sequence) and name not in PER_SEQUENCE
+        per_step = isinstance(reads[0], Sequence | ItemSequence) and name not in PER_SEQUENCE
         rows, result = source[None] if per_step else source, values[0]
         for k in range(1, len(values)):
             result = jax.tree.map(functools.partial(select, rows == k), values[k], result)
@@ -168,9 +170,10 @@ def _merge(reads: list[Any], source: jax.Array) -> Any:
 
 
 def _check_alike(reads: list[Any]) -> None:
-    if not isinstance(reads[0], Batch | Sequence | Items):
+    if not isinstance(reads[0], Read):
         raise TypeError(
-            f"view must return a Batch, Sequence or Items, got {type(reads[0]).__name__}."
+            f"view must return a Batch, Sequence or Items, or a ring's ItemSequence, got "
+            f"{type(reads[0]).__name__}."
         )
     first = _described(reads[0])
     for k, other in enumerate(map(_described, reads)):

@@ -12,14 +12,14 @@ from jaxreplay.checks import scalars
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Starts:
-    """Given to `init`, limits every draw to the transitions that meet all of these conditions.
+    """Given to `init` or `init_ring`, limits every draw to the steps that meet all of these.
 
     Writes keep the set of eligible starts up to date, so chances and weights are exact.
 
     Attributes:
         length: The start and the `length - 1` steps after it are held.
         burn_in: So are the `burn_in` steps before it.
-        cross_episodes: Whether that window may reach into other episodes.
+        cross_episodes: Whether that window may reach into other episodes. In a ring it always may.
         period: Only every `period`-th step is a start, counted from its episode's first step or,
             with `cross_episodes`, from its environment's.
         full_stack: The start's frame stack needs no padding.

@@ -11,16 +11,18 @@ from jaxreplay.aliases import AnyArray, ArrayLike
 from jaxreplay.checks import arrays, scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index
-from jaxreplay.storage import Buffer, Cursor, Cut, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Cut, Ring, Store, check_store, compiled
 
 
-def shift(buffer: Buffer, index: Draw | Index, steps: ArrayLike, *, clip: bool = False) -> Index:
+def shift(
+    buffer: Buffer | Ring, index: Draw | Index, steps: ArrayLike, *, clip: bool = False
+) -> Index:
     """Names the transition that comes `steps` later in the same episode, or earlier if negative.
 
     Past what is held of that episode, the result is dead. A dead index stays dead.
 
     Args:
-        buffer: From `init`.
+        buffer: From `init`; or from `init_ring`, and then each environment holds one episode.
         index: A `Draw` or an `Index`, of any shape.
         steps: Integers, which may be traced: one, or an array with as many axes as the index.
             Axes of length 1 are repeated, so `index[None]` and `[k, 1]` steps give `[k, batch]`.
@@ -36,7 +38,7 @@ def shift(buffer: Buffer, index: Draw | Index, steps: ArrayLike, *, clip: bool =
         >>> jrp.transitions(buffer, jrp.shift(buffer, second, steps, clip=True)).obs.tolist()
         [0, 0, 3, 3]
     """
-    check_store(buffer, Buffer)
+    check_store(buffer)
     index, steps = as_draw(index).index, _check_steps(steps)
     sizes = zip(index.shape, steps.shape, strict=False)
     agree = len(index.shape) == steps.ndim and all(a == b or 1 in (a, b) for a, b in sizes)
@@ -61,8 +63,8 @@ def _check_steps(steps: Any) -> AnyArray:
 
 
 @compiled(index=Cut.BATCH, steps=Cut.BATCH, returns=Cut.BATCH, static=("clip",))
-def _shift(buffer: Buffer, index: Index, steps: jax.Array, clip: bool) -> Index:
-    at = Cursor.at(buffer, index)
+def _shift(store: Store, index: Index, steps: jax.Array, clip: bool) -> Index:
+    at = Cursor.at(store, index)
     if clip:
         return at.moved(jnp.clip(steps, -at.preceding(), at.remaining())).index()
     return at.only(at.reaches(steps)).moved(steps).index()

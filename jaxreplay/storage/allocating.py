@@ -33,7 +33,7 @@ def empty(
     frame_stack: FrameStack | None = None,
     starts: Starts | None = None,
 ) -> AnyStore:
-    """A store in which each environment has that much `room`. The last three are a buffer's."""
+    """A store in which each environment has that much `room`. A ring has no episodes or frames."""
     all_envs, readable = num_envs or 1, readable_for(room, min_episode_length)
     has_episodes = issubclass(kind, Buffer)
     shards = check_device(device, num_envs, room * all_envs)
@@ -54,6 +54,8 @@ def empty(
     if priority is not None:
         check_addressable(leaves_for(room, layout.fan_out)[0], "a priority tree of {:,} leaves")
     options: tuple[Any, ...] = (readable, frame_stack, starts) if has_episodes else ()
+    if starts and not has_episodes:
+        options = (starts,)
     if has_episodes and spec.discount is not None:
         options += ("discount",)  # its leaf alone could be taken for one of the extras
     mark = marks.make(layout, spec, all_envs, room, priority is not None, options)

@@ -41,11 +41,17 @@ def longest_block(store: Buffer | Ring) -> int:
 
 def write_items(ring: Ring, block: Block) -> Ring:
     growth, shard_axis = ring._streams.grow(block.kept), Facts(ring).shard_axis()
-    priorities = ring._priorities
+    priorities, starts, leaving, joining = ring._priorities, ring._starts, None, None
+    if starts is not None:
+        # For the same reason as a buffer's `_Plan`.
+        starts, leaving, joining = materialize_on_accelerator(starts.follow_items(growth))
+    if priorities is not None:
+        priorities = priorities.add(growth.new, block.priority, shard_axis, leaving, joining)
     return ring.replace(
         _streams=growth.grown,
         _items=ring._items.write(growth.new, block.steps),
-        _priorities=priorities and priorities.add(growth.new, block.priority, shard_axis),
+        _priorities=priorities,
+        _starts=starts,
         _counts=ring._counts.add(**_events(block, growth)),
     )
 

@@ -47,8 +47,12 @@ def set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
 
 def retire(ring: Ring, count: jax.Array, most: int) -> Ring:
     """Lets go of each environment's oldest `count`, which it holds, and which is at most `most`."""
-    priorities = ring._priorities and ring._priorities.remove(ring._streams.oldest(count, most))
-    return ring.replace(_streams=ring._streams.retire(count), _priorities=priorities)
+    streams, starts = ring._streams, ring._starts
+    leaving = streams.oldest(count, most)
+    if starts is not None:
+        starts, leaving = starts.follow_pop(streams, count, most)
+    priorities = ring._priorities and ring._priorities.remove(leaving)
+    return ring.replace(_streams=streams.retire(count), _starts=starts, _priorities=priorities)
 
 
 def clear(store: AnyStore) -> AnyStore:

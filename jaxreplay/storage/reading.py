@@ -59,7 +59,8 @@ class Ranked:
 class Cursor:
     """Where some transitions are stored now. What it reads starts with the shape of `valid`.
 
-    Where it is not `valid`, it points at a blank slot, and so reads zeros.
+    Where it is not `valid`, it points at a blank slot, and so reads zeros. In a ring, all that an
+    environment holds counts as one episode.
     """
 
     valid: jax.Array
@@ -173,6 +174,8 @@ class Cursor:
         skips a slot.
         """
         there = self.only((-self._rank <= steps) & (steps <= self.age())).moved(steps)
+        if isinstance(self._store, Ring):
+            return there.valid
         apart = jnp.sign(steps) * (there.header().obs_slot - self.header().obs_slot)
         apart = jnp.where(apart < 0, apart + self._store._observations.slots, apart)
         # Or a GPU may repeat these reads after `set_rewards`, and copy the headers for them.
@@ -180,10 +183,14 @@ class Cursor:
 
     def preceding(self) -> jax.Array:
         """How many earlier steps of each one's episode are held."""
+        if isinstance(self._store, Ring):
+            return jnp.where(self.valid, self._rank, 0)
         return materialize_on_accelerator(jnp.minimum(self.header().step, self._rank))  # as above
 
     def remaining(self) -> jax.Array:
         """How many later steps of each one's episode are held, by a search with `reaches`' rule."""
+        if isinstance(self._store, Ring):
+            return self.age()
         streams, obs_slots = self._store._streams, self._store._observations.slots
         bits, first, newer = (streams.room - 1).bit_length(), self.header().obs_slot, self.age()
 

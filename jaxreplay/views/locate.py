@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import jax.numpy as jnp
+
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, Location
 from jaxreplay.runtime.xla import materialize_on_accelerator
-from jaxreplay.storage import Buffer, Cursor, Cut, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Cut, Ring, Store, check_store, compiled
 
 
-def locate(buffer: Buffer, index: Draw | Index) -> Location:
+def locate(buffer: Buffer | Ring, index: Draw | Index) -> Location:
     """Returns each transition's environment, its step in its episode, and what has come since.
 
     The fields have the index's shape. `remaining` and `finished` take O(log capacity) for each
-    row; under `jax.jit`, only if you use them.
+    row; under `jax.jit`, only if you use them. In a ring, what an environment holds counts as one
+    episode that has not finished, so `step` is 0 for its oldest item.
 
     Example:
         >>> t, zeros = jnp.arange(6), jnp.zeros(6, int)
@@ -24,14 +27,17 @@ def locate(buffer: Buffer, index: Draw | Index) -> Location:
         >>> where.age.tolist(), where.finished.tolist()
         ([5, 4, 3, 2, 1, 0], [True, True, True, True, False, False])
     """
-    check_store(buffer, Buffer)
+    check_store(buffer)
     return _locate(buffer, as_draw(index).index)
 
 
 @compiled(index=Cut.BATCH, returns=Cut.BATCH)
-def _locate(buffer: Buffer, index: Index) -> Location:
-    at = Cursor.at(buffer, index)
+def _locate(store: Store, index: Index) -> Location:
+    at = Cursor.at(store, index)
     remaining = at.remaining()
+    if isinstance(store, Ring):
+        finished = jnp.zeros_like(at.valid)
+        return Location(at.env(), at.preceding(), remaining, at.age(), finished, at.valid)
     last = at.moved(remaining).header()
     # A break was stored as `truncated`.
     finished = last.terminated | last.truncated

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+from typing import overload
+
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
-from jaxreplay.records import Draw, Index, Sequence
-from jaxreplay.runtime.xla import select
-from jaxreplay.storage import MAX_STEP, Buffer, Cursor, Cut, after_read, check_store, compiled
+from jaxreplay.records import Draw, Index, ItemSequence, Sequence
+from jaxreplay.runtime.xla import materialize_on_accelerator, select
+from jaxreplay.storage import MAX_STEP, Buffer, Cursor, Cut, Ring, after_read, check_store, compiled
 from jaxreplay.views.weights import weights
 
-# The fields of a `Sequence` that have no time axis.
+# The fields of a `Sequence` or an `ItemSequence` that have no time axis.
 PER_SEQUENCE = ("start", "weight", "probability")
-_CUTS = {
-    name: Cut.BATCH if name in PER_SEQUENCE else Cut.BATCH_AFTER_TIME
-    for name in Sequence.__dataclass_fields__
-}
 
 
+@overload
 def sequences(
     buffer: Buffer,
     index: Draw | Index,
@@ -28,21 +27,40 @@ def sequences(
     *,
     burn_in: int = 0,
     cross_episodes: bool = False,
-) -> Sequence:
+) -> Sequence: ...
+@overload
+def sequences(
+    buffer: Ring,
+    index: Draw | Index,
+    length: int,
+    *,
+    burn_in: int = 0,
+    cross_episodes: bool = False,
+) -> ItemSequence: ...
+def sequences(
+    buffer: Buffer | Ring,
+    index: Draw | Index,
+    length: int,
+    *,
+    burn_in: int = 0,
+    cross_episodes: bool = False,
+) -> Sequence | ItemSequence:
     """Reads `length` steps from each index on, and the `burn_in` steps before it.
 
     Steps that are not held, or are of another episode, are zeros with `valid=False`. To draw only
     windows that are full, give `init` a `Starts`.
 
     Args:
-        buffer: From `init`.
+        buffer: From `init` or `init_ring`.
         index: A `Draw`, whose weights and probabilities carry over, or an `Index`, of any shape.
         length: Steps from the index on. Static.
         burn_in: Steps before the index, to warm up a recurrent state. Static.
-        cross_episodes: Go on into other episodes, whose first steps `is_first` marks.
+        cross_episodes: Go on into other episodes, whose first steps `is_first` marks. A ring
+            knows of no episodes, so its windows always do.
 
     Returns:
-        A `Sequence` whose per-step leaves are `[burn_in + length, *index.shape, ...]`.
+        A `Sequence`, or a ring's `ItemSequence`. Per-step leaves are
+        `[burn_in + length, *index.shape, ...]`.
 
     Example:
         >>> step = jrp.Transition(1, 0, 1.0, False, False, 2)
@@ -56,12 +74,14 @@ def sequences(
         >>> jrp.sequences(buffer, first, 3, cross_episodes=True).is_first.tolist()
         [True, False, True]
     """
-    check_store(buffer, Buffer)
+    check_store(buffer)
     drawn, length = as_draw(index), scalars.whole_number("length", length)
     burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
     if burn_in + length > MAX_STEP:
         raise ValueError(f"burn_in + length is {burn_in + length}, past the limit of 2**29 - 1.")
     cross_episodes = scalars.switch("cross_episodes", cross_episodes)
+    if isinstance(buffer, Ring):
+        return _of_ring(buffer, drawn, length, burn_in)
     return Sequence(**_fields(buffer, drawn, length, burn_in, cross_episodes))
 
 
@@ -94,9 +114,25 @@ def read_sequences(
     )
 
 
-@compiled(drawn=Cut.BATCH, returns=_CUTS, static=("length", "burn_in", "cross_episodes"))
+def _cuts(record: type[Sequence | ItemSequence]) -> dict[str, PyTree]:
+    names = record.__dataclass_fields__
+    return {name: Cut.BATCH if name in PER_SEQUENCE else Cut.BATCH_AFTER_TIME for name in names}
+
+
+@compiled(drawn=Cut.BATCH, returns=_cuts(Sequence), static=("length", "burn_in", "cross_episodes"))
 def _fields(
     buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
 ) -> dict[str, PyTree]:
-    """As a dict, which has the structure of `_CUTS` with or without a discount."""
+    """As a dict, which has the structure of its cuts with or without a discount."""
     return {**vars(read_sequences(buffer, drawn, length, burn_in, cross_episodes))}
+
+
+@compiled(
+    drawn=Cut.BATCH, returns=ItemSequence(**_cuts(ItemSequence)), static=("length", "burn_in")
+)
+def _of_ring(ring: Ring, drawn: Draw, length: int, burn_in: int) -> ItemSequence:
+    start = Cursor.at(ring, drawn.index)
+    window = start.window(burn_in, length)
+    data = materialize_on_accelerator(window.as_added())  # as `after_read` needs
+    index, first = after_read(window.index(), data), after_read(drawn.index, data)
+    return ItemSequence(data, window.valid, index, first, **weights(drawn, start.valid))

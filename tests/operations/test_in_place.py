@@ -21,6 +21,7 @@ PRIORITIZED = {"num_envs": 4, "priority": jrp.Prioritized()}
 EVERYTHING = STACKED | PRIORITIZED
 ONE_ENV = EVERYTHING | {"num_envs": None}
 FULL_WINDOWS = jrp.Starts(4, burn_in=2, cross_episodes=True, period=2, full_stack=True)
+RING_WINDOWS = jrp.Starts(6, burn_in=2, period=2)
 DISCOUNTED = EXAMPLE.replace(discount=1.0)
 WHOLE_EPISODES = EVERYTHING | {"starts": jrp.Starts(episodes=True)}
 NETWORK = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(1)])
@@ -149,6 +150,15 @@ def queue_step(ring, inputs):
     return ring, (taken, accepted, jrp.sample(ring, inputs[2], 8))
 
 
+def ring_windows(ring, inputs):
+    transition, mask, key = inputs
+    ring, taken = jrp.pop(ring, 2)
+    ring, _ = jrp.push(ring, batched(transition, 3), count=3, mask=batched(mask, 3))
+    window = jrp.sequences(ring, jrp.draw(ring, key, 8), 6, burn_in=2)
+    ring = jrp.update_priorities(ring, window.start, window.data.reward.sum(0))
+    return jrp.update_items(ring, window.index, {"obs": window.data.next_obs}), (taken, window)
+
+
 def prepare(cycle, transformations, capacity, options, init=jrp.init, example=EXAMPLE):
     buffer = jax.eval_shape(lambda: init(example, capacity, **options))
     inputs = *batched((example, jnp.array(True)), options["num_envs"]), KEY
@@ -211,6 +221,7 @@ REWRITES = [
     pytest.param(moving_along_episodes, WHOLE_EPISODES, jrp.init, id="episodes"),
     pytest.param(learned_rewards, PLAIN, jrp.init, id="rewards"),
     pytest.param(reanalysis, PRIORITIZED, jrp.init_ring, id="items"),
+    pytest.param(ring_windows, PRIORITIZED | {"starts": RING_WINDOWS}, jrp.init_ring, id="windows"),
 ]
 
 

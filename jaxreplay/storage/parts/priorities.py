@@ -108,7 +108,11 @@ class Priorities(struct.PyTreeNode):
         return priority.clip(0, jnp.finfo(jnp.float32).max)
 
     def remove(self, leaving: Slots) -> Self:
-        return self.replace(tree=self.tree.set(leaving, jnp.zeros(leaving.slot.shape, jnp.float32)))
+        if (gate := self.gate) is not None:
+            left = after(leaving, self.tree.top)  # as in `add`
+            gate = gate.replace(eligible=gate.eligible.write(left, jnp.zeros_like(left.used)))
+        nothing = jnp.zeros(leaving.slot.shape, jnp.float32)
+        return self.replace(tree=self.tree.set(leaving, nothing), gate=gate)
 
     def cleared(self) -> Self:
         tree, gate = jax.tree.map(jnp.zeros_like, (self.tree, self.gate))

@@ -70,6 +70,16 @@ class StartQueue(struct.PyTreeNode):
         queue = self.replace(phase=last_phase % rule.period)
         return queue._follow(growth, slot, eligible, growth.sizes_kept >= window)
 
+    def follow_items(self, growth: Growth) -> tuple[Self, Slots, Slots]:
+        """Like `follow_windows`, for a ring, in which no episode begins."""
+        none = jnp.zeros_like(growth.new.used)
+        return self.follow_windows(growth, none, jnp.zeros_like(growth.new.slot), ~none)
+
+    def follow_pop(self, before: Streams, count: jax.Array, most: int) -> tuple[Self, Slots]:
+        """Returns the queue without each stream's oldest `count`, and the starts that left."""
+        leaving = self._leaving(before, count, most)
+        return self.replace(streams=self.streams.retire(leaving.used.sum(0, jnp.int32))), leaving
+
     def follow_episodes(
         self,
         growth: Growth,
@@ -102,7 +112,8 @@ class StartQueue(struct.PyTreeNode):
         self, growth: Growth, slot: jax.Array, eligible: jax.Array, still_held: jax.Array
     ) -> tuple[Self, Slots, Slots]:
         """In a long block a start may join and leave again: its window is not `still_held`."""
-        stays, leaving = eligible & still_held, self._leaving(growth)
+        stays, most = eligible & still_held, MOST_RETIRED * len(growth.added_by)
+        leaving = self._leaving(growth.before, growth.retired_by[-1], most)
         lost = leaving.used.sum(0, jnp.int32) + (eligible & ~stays).sum(0, jnp.int32)
         joined = self.streams.grow(eligible, lost[None])
         queue = self.replace(
@@ -115,15 +126,14 @@ class StartQueue(struct.PyTreeNode):
     def cleared(self) -> Self:
         return self.replace(streams=self.streams.cleared(), phase=jnp.zeros_like(self.phase))
 
-    def _leaving(self, growth: Growth) -> Slots:
-        """The starts whose window reaches back to a transition that the block retires."""
+    def _leaving(self, before: Streams, retired: jax.Array, most: int) -> Slots:
+        """The starts whose window reaches back to the oldest `retired`, which is at most `most`."""
         streams = self.streams
-        most = min(MOST_RETIRED * len(growth.added_by), streams.room)
-        rank = jnp.arange(most, dtype=jnp.int32)[:, None]
+        rank = jnp.arange(min(most, streams.room), dtype=jnp.int32)[:, None]
         slot = self.slot_at(streams.envs[None], rank)
         if self.slots is not None:
             # A GPU might otherwise repeat this read after the write, and copy the queue for it.
             slot = materialize_on_accelerator(slot)
-        rank_in_buffer = wrap.backward(slot, growth.before.tail[None], streams.room)
-        lost = rank_in_buffer - self.rule.burn_in < growth.retired_by[-1:]
+        rank_in_buffer = wrap.backward(slot, before.tail[None], streams.room)
+        lost = rank_in_buffer - self.rule.burn_in < retired[None]
         return Slots(slot, lost & (rank < streams.size[None]))

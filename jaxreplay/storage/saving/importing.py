@@ -97,12 +97,9 @@ def _observations(
     return buffer.replace(_observations=observations.replace(frames=frames, newest=newest))
 
 
-def _starts(
-    buffer: Buffer, env: jax.Array, rank: jax.Array, columns: Table, used: jax.Array
-) -> Buffer:
-    starts, priorities = buffer._starts, buffer._priorities
-    assert starts is not None
-    at = Slots(buffer._streams.slot_at(env, columns["item"]), used, env)
+def _starts(store: Any, env: jax.Array, rank: jax.Array, columns: Table, used: jax.Array) -> Any:
+    starts, priorities = store._starts, store._priorities
+    at = Slots(store._streams.slot_at(env, columns["item"]), used, env)
     in_queue = Slots(starts.streams.slot_at(env, rank), used, env)
     is_newest = used & (rank == starts.streams.size[env] - 1)
     starts = starts.replace(
@@ -114,4 +111,4 @@ def _starts(
             tree=priorities.tree.set(at, gate.masses.read(env, at.slot)),
             gate=gate.replace(eligible=gate.eligible.write(at, used)),
         )
-    return buffer.replace(_starts=starts, _priorities=priorities)
+    return store.replace(_starts=starts, _priorities=priorities)
