@@ -21,6 +21,7 @@ SUITES = {
     "frames": ["flashbax"],
     "sequences": ["flashbax"],
     "extend": ["flashbax"],
+    "drop_in": ["flashbax"],
     "gae": ["rlax"],
     "minibatches": [],
     "scaling": [],

@@ -40,10 +40,8 @@ def options(
     }
 
 
-def prioritised_buffer(options: dict[str, int], routine: str) -> Any:
-    buffer = flashbax.make_prioritised_trajectory_buffer(
-        **options, priority_exponent=workload.ALPHA
-    )
+def prioritised_buffer(options: dict[str, int], routine: str, library: Any = flashbax) -> Any:
+    buffer = library.make_prioritised_trajectory_buffer(**options, priority_exponent=workload.ALPHA)
     # The factory would replace a `device` that this machine lacks.
     return dataclasses.replace(
         buffer,

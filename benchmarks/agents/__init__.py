@@ -11,6 +11,7 @@ from benchmarks.agents import dqn, parts, ppo
 from benchmarks.flashbax_peer import FORMS, ROUTINES
 from benchmarks.results import Row
 from benchmarks.timing import compile_afresh, few_rounds
+from jaxreplay.compat import flashbax as drop_in
 
 
 def _rows(agent: str, train: Callable[..., jax.Array], choices: Mapping) -> Iterator[Row]:
@@ -35,12 +36,20 @@ def _rows(agent: str, train: Callable[..., jax.Array], choices: Mapping) -> Iter
 
 
 def run() -> Iterator[Row]:
-    uniform = {"jaxreplay": parts.OurReplay(False), "flashbax": parts.FlashbaxReplay()}
+    uniform = {
+        "jaxreplay": parts.OurReplay(False),
+        "the drop-in": parts.FlashbaxReplay(library=drop_in),
+        "flashbax": parts.FlashbaxReplay(),
+    }
     yield from _rows("DQN, uniform", dqn.train, uniform)
     peers = {
         f"{name} ({routine})": parts.FlashbaxReplay(routine, ordered)
         for name, ordered in FORMS.items()
         for routine in ROUTINES
     }
-    yield from _rows("DQN, prioritized", dqn.train, {"jaxreplay": parts.OurReplay(True), **peers})
+    ours = {
+        "jaxreplay": parts.OurReplay(True),
+        "the drop-in": parts.FlashbaxReplay("scan", library=drop_in),
+    }
+    yield from _rows("DQN, prioritized", dqn.train, ours | peers)
     yield from _rows("PPO", ppo.train, {"jaxreplay": parts.OurRollout, "rlax": parts.RlaxRollout})

@@ -42,15 +42,17 @@ class OurReplay:
 
 
 class FlashbaxReplay:
-    """Prioritized if given one of flashbax's update routines."""
+    """Prioritized if given one of flashbax's update routines. `library` may be the drop-in."""
 
-    def __init__(self, routine: str | None = None, ordered: bool = False) -> None:
+    def __init__(
+        self, routine: str | None = None, ordered: bool = False, library: Any = flashbax
+    ) -> None:
         options = flashbax_peer.options(N_STEP + 1, capacity=CAPACITY)
         self.prioritized, self.ordered = routine is not None, ordered
         if routine is None:
-            self.buffer = flashbax.make_trajectory_buffer(**options)
+            self.buffer = library.make_trajectory_buffer(**options)
         else:
-            self.buffer = flashbax_peer.prioritised_buffer(options, routine)
+            self.buffer = flashbax_peer.prioritised_buffer(options, routine, library)
 
     def init(self, obs: jax.Array) -> Any:
         return self.buffer.init(workload.item(_example(obs)))

@@ -6,6 +6,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import jaxreplay as jrp
+from tests.compat import test_drop_in as drop_in
 from tests.compilers import targets
 from tests.helpers import KEY, size_of, step
 from tests.layouts import laid_out_for
@@ -82,6 +83,14 @@ def test_reads_and_writes(platform, cycle, transformations, options, init):
 @pytest.mark.parametrize(("cycle", "options", "init"), cycles.REWRITES)
 def test_rewriting_what_was_read(platform, cycle, options, init, transformations):
     check(platform, cycle, transformations, 2**22, options, init, cycles.DISCOUNTED)
+
+
+@on_both
+@pytest.mark.parametrize("kind", drop_in.kinds(8))
+def test_the_drop_in(platform, kind):
+    with laid_out_for(platform):
+        jitted, *arguments = drop_in.large_step(kind)
+    assert_no_copy(jitted, *targets.on_one(platform, arguments))
 
 
 @on_both

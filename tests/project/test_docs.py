@@ -13,6 +13,7 @@ import jax
 import pytest
 
 import jaxreplay
+from jaxreplay.compat import flashbax
 from tests.helpers import PLAIN, devices, step
 from tests.layouts import laid_out_for
 from tests.scripts import stack
@@ -36,6 +37,7 @@ EXTRAS = [
     "ale_py",
     "brax",
     "chex",
+    "flashbax",
     "gymnasium",
     "gymnax",
     "h5py",
@@ -107,6 +109,8 @@ def exported_names(module):
             yield from exported_names(value)
         else:
             yield f"{module.__name__}.{name}"
+    if module is jaxreplay:  # which leaves the drop-in to be imported by those who want it
+        yield from (f"{flashbax.__name__}.{name}" for name in flashbax.buffers.__all__)
 
 
 def test_the_reference_lists_each_exported_name_once_and_nothing_else():

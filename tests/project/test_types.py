@@ -46,7 +46,12 @@ def test_mypy_names_a_misspelt_option_of_every_function(tmp_path):
         "items: jaxreplay.Items = jaxreplay.sample(jaxreplay.init_ring(0, 8), x, 4, beta=1)",
         "jaxreplay.compute_gae(batch.reward * batch.weight, [1], [2], [0], gamma=1, lam=0.5)",
     ]
-    lines = ["import typing, jaxreplay", "x: typing.Any", *right, *map(misspelt_call, CALLABLES)]
+    lines = [
+        "import typing, jaxreplay.compat.flashbax",
+        "x: typing.Any",
+        *right,
+        *map(misspelt_call, CALLABLES),
+    ]
     (tmp_path / "user.py").write_text("\n".join(lines), "utf-8")
     command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
     report = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

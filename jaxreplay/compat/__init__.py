@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, over this one's public functions."""

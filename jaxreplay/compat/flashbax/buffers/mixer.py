@@ -1,0 +1,95 @@
+"""One batch from several buffers, in blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.aliases import Key, Scalar
+from jaxreplay.checks import scalars
+from jaxreplay.compat.flashbax.buffers.trajectory_buffer import TrajectoryBuffer
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixer:
+    """Its functions take a list or tuple with each buffer's state."""
+
+    sample: Callable[[Sequence[Any], Key], Any]
+    can_sample: Callable[[Sequence[Any]], jax.Array]
+
+    def replace(self, **functions: Callable[..., Any]) -> Self:
+        return dataclasses.replace(self, **functions)
+
+
+def make_mixer(
+    buffers: Sequence[TrajectoryBuffer[Any, Any, Any]],
+    sample_batch_size: int,
+    proportions: Sequence[Scalar],
+) -> Mixer:
+    """Returns a mixer, whose samples have rows of the first buffer, then of the second, and so on.
+
+    Args:
+        buffers: Of one kind. Each one's own `sample_batch_size` must cover its share.
+        sample_batch_size: The rows in all.
+        proportions: A number for each buffer. Shares are rounded down, and the first gets the rest.
+
+    Example:
+        >>> from jaxreplay.compat import flashbax as fbx
+        >>> buffer = fbx.make_item_buffer(8, 1, 4)
+        >>> states = [buffer.add(buffer.init(0), item) for item in (10, 20)]
+        >>> mixer = fbx.make_mixer([buffer, buffer], 4, proportions=[1, 3])
+        >>> mixer.sample(states, jax.random.key(0)).experience.tolist()
+        [10, 20, 20, 20]
+    """
+    buffers = tuple(buffers)
+    counts = _counts(scalars.whole_number("sample_batch_size", sample_batch_size), proportions)
+    if len(counts) != len(buffers):
+        raise ValueError(f"There are {len(buffers)} buffers, but {len(counts)} proportions.")
+
+    def paired(states: Sequence[Any]) -> list[tuple[Any, Any]]:
+        if not isinstance(states, Sequence) or len(states) != len(buffers):
+            raise ValueError(f"states must be a list of {len(buffers)}, one for each buffer.")
+        return [*zip(buffers, states, strict=True)]
+
+    def sample(states: Sequence[Any], key: Key) -> Any:
+        keys = jax.random.split(scalars.prng_key(key), len(buffers))
+        samples = [each.sample(state, keys[k]) for k, (each, state) in enumerate(paired(states))]
+        _check_alike(samples, counts)
+        return jax.tree.map(
+            lambda *leaves: jnp.concatenate([x[:n] for x, n in zip(leaves, counts, strict=True)]),
+            *samples,
+        )
+
+    def can_sample(states: Sequence[Any]) -> jax.Array:
+        return jnp.stack([each.can_sample(state) for each, state in paired(states)]).all()
+
+    return Mixer(sample, can_sample)
+
+
+def _counts(total: int, proportions: Sequence[Scalar]) -> list[int]:
+    if any(map(scalars.is_traced, proportions)):
+        raise TypeError("proportions cannot be traced. Those of jaxreplay.sample_mixed can.")
+    shares = [scalars.scalar(f"proportions[{k}]", share) for k, share in enumerate(proportions)]
+    if not any(shares):
+        raise ValueError("proportions must give at least one buffer a share.")
+    later = [int(share / sum(shares) * total) for share in shares[1:]]
+    return [total - sum(later), *later]
+
+
+def _check_alike(samples: list[Any], counts: list[int]) -> None:
+    def one_row(sample: Any) -> Any:
+        return jax.tree.map(lambda leaf: str([*leaf.shape[1:]]), sample)
+
+    for k, (sample, count) in enumerate(zip(samples, counts, strict=True)):
+        if (rows := len(jax.tree.leaves(sample)[0])) < count:
+            raise ValueError(
+                f"buffers[{k}] has a share of {count} rows, but a sample_batch_size of {rows}."
+            )
+        if one_row(sample) != one_row(samples[0]):
+            raise ValueError(
+                f"buffers[{k}] gives {one_row(sample)}, but buffers[0] {one_row(samples[0])}."
+            )

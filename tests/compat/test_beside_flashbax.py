@@ -1,0 +1,202 @@
+"""The drop-in and the real flashbax are given the same adds, and must offer the same."""
+
+import functools
+import importlib
+import inspect
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxreplay.compat import flashbax as fbx
+from tests.helpers import KEY, assert_frequencies
+
+pytestmark = pytest.mark.extras
+
+DRAWS, BATCH = 1024, 4
+EXAMPLE = {"name": jnp.int32(0), "obs": (jnp.zeros(2),)}
+
+
+@pytest.fixture(scope="module")
+def flashbax():
+    return pytest.importorskip("flashbax")
+
+
+@functools.cache
+def both(flashbax, factory, *args, **options):
+    """Ours and theirs, jitted."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # its advice on the arguments
+        made = [getattr(each, factory)(*args, **options) for each in (fbx, flashbax)]
+    return [x.replace(**{name: jax.jit(f) for name, f in vars(x).items()}) for x in made]
+
+
+def steps(first, shape):
+    name = first + np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    return {"name": name, "obs": (np.stack([name, -name], -1).astype(np.float32),)}
+
+
+def names_in(sample):
+    found = sample.experience
+    leaves = found if isinstance(found, tuple) else [found]
+    for each in leaves:
+        np.testing.assert_array_equal(each["obs"][0][..., 1], -each["name"])
+    return np.concatenate([np.reshape(x["name"], (len(x["name"]), -1)) for x in leaves], axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def many_samples(sample, state):
+    samples = jax.vmap(sample, (None, 0))(state, jax.random.split(KEY, DRAWS))
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), samples)
+
+
+def offer(buffer, state):
+    """Each window that can be drawn, with its probability and index, or else its count."""
+    sample = jax.device_get(many_samples(buffer.sample, state))
+    windows, first, counts = np.unique(names_in(sample), True, False, True, axis=0)
+    if not hasattr(sample, "indices"):
+        return windows, counts, None
+    return windows, sample.probabilities[first], sample.indices[first]
+
+
+def assert_same_course(pair, shapes, seed):
+    states, rng, first = [x.init(EXAMPLE) for x in pair], np.random.default_rng(seed), 1
+    for shape in shapes:
+        batch, first = steps(first, shape), first + int(np.prod(shape))
+        states = [x.add(state, batch) for x, state in zip(pair, states, strict=True)]
+        ours, theirs = (
+            (x.can_sample(state), state.current_index, state.is_full, state.experience)
+            for x, state in zip(pair, states, strict=True)
+        )
+        chex.assert_trees_all_equal(ours, theirs)
+        if not theirs[0] or not has_mass(states[1]):
+            continue
+        ours, theirs = (offer(*each) for each in zip(pair, states, strict=True))
+        np.testing.assert_array_equal(ours[0], theirs[0])
+        if ours[2] is None:
+            assert_frequencies(ours[1], np.ones(len(ours[1])))
+            continue
+        np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4)
+        np.testing.assert_array_equal(ours[2] % states[1].sum_tree_state.capacity, theirs[2])
+        # An index that a program made up, as flashbax numbers them, works too.
+        indices = ours[2] if rng.random() < 0.7 else theirs[2]
+        priorities = rng.uniform(0.5, 9, len(indices)).astype(np.float32)
+        for row in rng.choice(len(indices), 2):
+            states = [
+                x.set_priorities(state, named[[row]], priorities[[row]])
+                for x, state, named in zip(pair, states, (indices, theirs[2]), strict=True)
+            ]
+
+
+def has_mass(state):
+    """With a long period, there are moments when no window is whole."""
+    return not hasattr(state, "sum_tree_state") or state.sum_tree_state.nodes[0] > 0.1
+
+
+@pytest.mark.parametrize(
+    "factory", ["make_trajectory_buffer", "make_prioritised_trajectory_buffer"]
+)
+@pytest.mark.parametrize(
+    ("rows", "length", "period", "minimum", "size", "adds"),
+    [
+        (2, 3, 1, 5, {"max_length_time_axis": 7}, (1, 7)),
+        (3, 4, 3, 0, {"max_size": 35}, (1, 5)),
+        (1, 2, 5, 11, {"max_length_time_axis": 11}, (2, 3)),
+    ],
+    ids=str,
+)
+@given(data=st.data(), seed=st.integers(0, 100))
+def test_trajectories(flashbax, factory, rows, length, period, minimum, size, adds, data, seed):
+    pair = both(flashbax, factory, rows, BATCH, length, period, minimum, **size)
+    times = data.draw(st.lists(st.sampled_from(adds), min_size=8, max_size=14))
+    assert_same_course(pair, [(rows, time) for time in times], seed)
+
+
+@pytest.mark.parametrize(
+    ("factory", "options", "shape"),
+    [
+        ("make_flat_buffer", {}, ()),
+        ("make_flat_buffer", {"add_batch_size": 2}, (2,)),
+        ("make_flat_buffer", {"add_sequences": True}, (3,)),
+        ("make_item_buffer", {}, ()),
+        ("make_item_buffer", {"add_sequences": True}, (3,)),
+        ("make_item_buffer", {"add_sequences": True, "add_batches": True}, (2, 3)),
+        ("make_prioritised_flat_buffer", {"add_sequences": True, "add_batch_size": 2}, (2, 3)),
+        ("make_prioritised_item_buffer", {"add_batches": True, "priority_exponent": 1.0}, (2,)),
+    ],
+    ids=str,
+)
+def test_pairs_and_items(flashbax, factory, options, shape):
+    pair = both(flashbax, factory, 9, 4, BATCH, **options)
+    assert_same_course(pair, [shape] * 20, seed=0)
+    ours, theirs = (jax.eval_shape(x.sample, x.init(EXAMPLE), KEY) for x in pair)
+    assert type(ours).__name__ == type(theirs).__name__
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        *({name: jax.tree.leaves(x) for name, x in vars(each).items()} for each in (ours, theirs))
+    )
+
+
+@pytest.mark.parametrize(("room", "added", "taken"), [(7, 3, 2), (4, 2, 4)])
+@given(adds=st.lists(st.booleans(), min_size=20, max_size=40))
+def test_the_queue(flashbax, room, added, taken, adds):
+    pair = both(flashbax, "make_trajectory_queue", room, 2, added, taken)
+    states = [x.init(EXAMPLE) for x in pair]
+    for t, wants_to_add in enumerate(adds):
+        ours, theirs = (
+            (
+                x.can_add(state),
+                x.can_sample(state),
+                state.is_full,
+                state.read_index,
+                state.write_index,
+            )
+            for x, state in zip(pair, states, strict=True)
+        )
+        chex.assert_trees_all_equal(ours, theirs)
+        if wants_to_add and theirs[0]:
+            batch = steps(10 * t, (2, added))
+            states = [x.add(state, batch) for x, state in zip(pair, states, strict=True)]
+        elif theirs[1]:
+            states, samples = zip(*map(lambda x, s: x.sample(s), pair, states), strict=True)
+            chex.assert_trees_all_equal(*(sample.experience for sample in samples))
+
+
+@pytest.mark.parametrize("proportions", [[1, 1, 1], [0.1, 0.7, 0.2], [0, 2, 5]], ids=str)
+def test_the_mixer(flashbax, proportions):
+    def mixed(library):
+        buffer = library.make_item_buffer(16, 1, 10)
+        empty = buffer.init(jnp.int32(0))
+        states = [buffer.add(empty, jnp.int32(k)) for k in range(3)]
+        mixer = library.make_mixer([buffer] * 3, 10, proportions)
+        ready = mixer.can_sample(states), mixer.can_sample([*states[:2], empty])
+        return jax.jit(mixer.sample)(states, KEY).experience, ready
+
+    chex.assert_trees_all_equal(mixed(fbx), mixed(flashbax))
+
+
+def test_its_names_arguments_and_defaults_are_all_there(flashbax):
+    def parameters(function):
+        return [
+            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
+        ]
+
+    for name in fbx.__all__:
+        if name.startswith("make_"):
+            assert parameters(getattr(fbx, name)) == parameters(getattr(flashbax, name))
+            continue
+        ours = importlib.import_module(f"jaxreplay.compat.flashbax.buffers.{name}")
+        theirs = getattr(flashbax, name)
+        classes = inspect.getmembers(theirs, inspect.isclass)
+        assert {x for x, kind in classes if kind.__module__ == theirs.__name__} <= {*dir(ours)}
+    assert {name for name in dir(flashbax) if name.startswith("make_")} <= {*fbx.__all__}
+
+
+def test_its_own_state_is_refused_with_the_way(flashbax):
+    ours, theirs = (x.make_item_buffer(4, 1, 2) for x in (fbx, flashbax))
+    with pytest.raises(TypeError, match=r"buffer.add\(buffer.init"):
+        ours.sample(theirs.init(jnp.int32(0)), KEY)
