@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay.datasets.filling import InitOptions, SameShapes, fill, progress_bar
 from jaxreplay.datasets.sources import Source, opened
-from jaxreplay.datasets.steps import Reader, in_episode
+from jaxreplay.datasets.steps import Reader, naming
 from jaxreplay.datasets.summary import Report, Summary, announcer, joined
 from jaxreplay.records import Transition
 from jaxreplay.storage import Buffer
@@ -85,7 +85,7 @@ def fill_from_episodes(
         nonlocal summary
         for number, episode in enumerate(episodes):
             name = f"{number} ({episode})" if isinstance(episode, str | os.PathLike) else number
-            with in_episode(name), opened(episode) as source:
+            with naming(f"episode {name}"), opened(episode) as source:
                 steps = reader.read(source, is_episode=True)
                 if number and _has_rewards(steps.summary) != _has_rewards(summary):
                     ours = "has" if _has_rewards(steps.summary) else "has no"

@@ -11,7 +11,7 @@ from jaxreplay.aliases import PyTree
 from jaxreplay.checks.packages import require
 from jaxreplay.datasets.filling import InitOptions, SameShapes, fill
 from jaxreplay.datasets.minari_episodes import EXTRAS_KEY, MinariDataset, info_names, read_episode
-from jaxreplay.datasets.steps import in_episode
+from jaxreplay.datasets.steps import naming
 from jaxreplay.datasets.summary import Report, Summary, announcer, joined
 from jaxreplay.io import structure
 from jaxreplay.records import Transition
@@ -66,7 +66,7 @@ def from_minari(
         nonlocal summary
         spaces = dataset.observation_space, dataset.action_space
         for number, episode in enumerate(dataset.iterate_episodes()):
-            with in_episode(episode.id):
+            with naming(f"episode {episode.id}"):
                 steps, text = read_episode(vars(episode), lengths[number], *spaces, names)
                 if number + 1 < len(dataset):
                     steps.truncated[-1:] |= ~steps.terminated[-1:]

@@ -79,13 +79,13 @@ class Reader:
 
 
 @contextlib.contextmanager
-def in_episode(name: object) -> Iterator[None]:
-    """Makes errors name the episode."""
+def naming(part: str) -> Iterator[None]:
+    """Makes errors name that part of a dataset."""
     try:
         yield
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"In episode {name}: {error}") from error
+        raise kind(f"In {part}: {error}") from error
 
 
 def _chunks(table: Table) -> Iterator[slice]:

@@ -1,0 +1,136 @@
+"""Reading the files of a flashbax Vault, version 1.
+
+`metadata.json` has the pytree, as nested dicts and lists. Each leaf is a Zarr array,
+`[rows, time, ...]`, in one OCDBT store. Only the first `vault_index` steps of time were written.
+"""
+
+import dataclasses
+import errno
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.aliases import PyTree, Shape
+from jaxreplay.checks.arrays import size_of
+from jaxreplay.checks.packages import require
+
+_METADATA = "metadata.json"
+_GROUP_BYTES = _CACHE_BYTES = 32 * 2**20
+
+
+class VaultFiles:
+    """With `like`, what is read has that pytree's classes."""
+
+    def __init__(self, path: str | os.PathLike[str], like: PyTree = None) -> None:
+        self._folder = _find_folder(Path(path).expanduser().absolute())
+        self._tensorstore = require("tensorstore", "checkpoints")
+        self._context = self._tensorstore.Context(
+            {"cache_pool": {"total_bytes_limit": _CACHE_BYTES}}
+        )
+        structure = self._structure(like)
+        self.length = int(self._open("vault_index")[0].read().result())
+        if not self.length:
+            raise ValueError(f"Nothing was written to the Vault in {self._folder}.")
+        self._arrays = jax.tree.map_with_path(
+            lambda keys, _: self._open(_name_of(keys))[:, : self.length], structure
+        )
+        self.rows: int = jax.tree.leaves(self._arrays)[0].shape[0]
+        self.example = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype.numpy_dtype), self._arrays
+        )
+
+    def steps(self, start: int, stop: int) -> PyTree:
+        """Leaves are `[time, rows, ...]`."""
+        return jax.tree.map(lambda x: _read(x[:, start:stop]).swapaxes(0, 1), self._arrays)
+
+    def each_row(self) -> Iterator[Mapping[str, Any]]:
+        """Each row's columns, which are read when they are sliced."""
+        if not isinstance(self._arrays, Mapping):
+            raise ValueError("This Vault's steps have no named fields. Read it without columns.")
+        # A compressed chunk spans many rows. So short rows are read together, and kept.
+        together = _GROUP_BYTES // max(size_of(self.example) * self.length, 1)
+        for first in range(0, self.rows, together or 1):
+            rows = slice(first, min(first + (together or 1), self.rows))
+            readers = jax.tree.map(functools.partial(_reader, rows, together > 0), self._arrays)
+            for row in range(rows.stop - first):
+                yield jax.tree.map(functools.partial(_Column.of, row), self._arrays, readers)
+
+    def _structure(self, like: PyTree) -> PyTree:
+        try:
+            metadata = json.loads((self._folder / _METADATA).read_bytes())
+            version, saved = metadata["version"], metadata["structure_shape"]
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{self._folder / _METADATA} is not a Vault's: {error!r}.") from error
+        if version // 1 != 1:
+            raise ValueError(f"This Vault has version {version}, and only 1.x can be read.")
+        if like is None:
+            return saved
+        ours, theirs = (
+            sorted(_name_of(keys)[:-1] for keys, _ in jax.tree.leaves_with_path(tree))
+            for tree in (like, saved)
+        )
+        if ours != theirs:
+            raise ValueError(f"like has the fields {ours}, but the Vault has {theirs}.")
+        return like
+
+    def _open(self, name: str) -> Any:
+        base = {"driver": "file", "path": f"{self._folder}/"}
+        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        try:
+            return self._tensorstore.open(spec, read=True, context=self._context).result()
+        except ValueError as error:
+            raise ValueError(
+                f"The Vault in {self._folder} lacks {name!r}, or is damaged."
+            ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class _Column:
+    """One row of one leaf, which a `Reader` slices as it would an HDF5 dataset."""
+
+    shape: Shape
+    _row: int
+    _read: Callable[[int, Any], np.ndarray]
+
+    @classmethod
+    def of(cls, row: int, array: Any, read: Callable[[int, Any], np.ndarray]) -> "_Column":
+        return cls(array.shape[1:], row, read)
+
+    def __getitem__(self, steps: Any) -> np.ndarray:
+        if isinstance(steps, slice):
+            steps = slice(*steps.indices(self.shape[0]))  # TensorStore refuses one past the end
+        return self._read(self._row, steps)
+
+
+def _reader(rows: slice, keep: bool, array: Any) -> Callable[[int, Any], np.ndarray]:
+    if not keep:
+        return lambda row, steps: _read(array[rows.start + row][steps])
+    whole = functools.cache(lambda: _read(array[rows]))
+    return lambda row, steps: whole()[row][steps]
+
+
+def _read(array: Any) -> np.ndarray:
+    return array.read().result()
+
+
+def _name_of(keys: Any) -> str:
+    """Each key or field is followed by a dot. A position in a list leaves only its dot."""
+    return "".join(f"{getattr(key, 'key', getattr(key, 'name', ''))}." for key in keys)
+
+
+def _find_folder(path: Path) -> Path:
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    if (path / _METADATA).is_file():
+        return path
+    within = sorted(each.parent for each in path.glob(f"*/{_METADATA}"))
+    if len(within) != 1:
+        found = f" Choose one of {[each.name for each in within]} in it." * bool(within)
+        raise ValueError(f"{path} is not a Vault's folder, which has a {_METADATA}.{found}")
+    return within[0]
