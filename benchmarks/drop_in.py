@@ -44,7 +44,7 @@ class Program:
         return Cycles(functools.partial(cycle, buffer, ordered), state, steps)
 
 
-_SIZES = {"max_length": CAPACITY, "min_length": 1, "sample_batch_size": BATCH_SIZE}
+_SIZES = {"max_length": CAPACITY, "min_length": BATCH_SIZE, "sample_batch_size": BATCH_SIZE}
 _PAIRS, _ITEMS = _SIZES | {"add_batch_size": NUM_ENVS}, _SIZES | {"add_batches": True}
 _QUEUE = {
     "max_length_time_axis": 64 * ROLLOUT,

@@ -71,16 +71,16 @@ class Cursor:
     _fused: bool = False  # see `window`
 
     @classmethod
-    def at(cls, store: Store, index: Index) -> Self:
+    def at(cls, store: Store, index: Index, *, fused: bool = False) -> Self:
         """Finds the transitions of `index`. It is not valid where the index is dead."""
         env, slot, rank, valid = store._streams.locate(index)
-        return cls(valid, store, env, slot, rank)
+        return cls(valid, store, env, slot, rank, fused)
 
     def window(self, before: int, length: int, *, fused: bool = False) -> Self:
         """The `before` steps that precede each of these and the `length` from it on.
 
         They lie along a new axis 0, and are valid if they are held, whatever their episode. Pass
-        `fused` if observations will be read at every step, as `take` explains.
+        `fused` if observations or items will be read at every step, as `take` explains.
         """
         streams = self._store._streams
         steps = np.arange(-before, length, dtype=np.int32).reshape(-1, *[1] * self.valid.ndim)
@@ -157,7 +157,7 @@ class Cursor:
         """A ring's items, or a buffer's transitions with single frames."""
         store, env, slot = self._store, self._env, self._slot
         if isinstance(store, Ring):
-            return store._items.read(env, slot)
+            return store._items.read(env, slot, self._fused)
         header, frames = self.header(), store._observations.frames
         obs, next_obs = (
             frames.read(env, jnp.where(self.valid, obs_slot, frames.slots))

@@ -59,8 +59,8 @@ def check_count(store: Store, count: Any) -> int:
     return count
 
 
-def read_items(store: Store, drawn: Draw) -> Items:
-    at = Cursor.at(store, drawn.index)
+def read_items(store: Store, drawn: Draw, fused: bool = False) -> Items:
+    at = Cursor.at(store, drawn.index, fused=fused)
     return Items(at.as_added(), drawn.index, at.valid, **weights(drawn, at.valid))
 
 
@@ -72,7 +72,7 @@ def read_oldest(store: Store, count: int, skip: jax.Array | int) -> Items:
     index = held.index(env, jnp.where(valid, row + skip, 0), valid)
     if store.num_envs is None:
         index = jax.tree.map(lambda leaf: leaf[:, 0], index)
-    return read_items(store, as_draw(index))
+    return read_items(store, as_draw(index), fused=isinstance(store, Ring))
 
 
 compiled_items = compiled(drawn=Cut.BATCH, returns=Cut.BATCH)(read_items)

@@ -132,7 +132,7 @@ def _fields(
 )
 def _of_ring(ring: Ring, drawn: Draw, length: int, burn_in: int) -> ItemSequence:
     start = Cursor.at(ring, drawn.index)
-    window = start.window(burn_in, length)
+    window = start.window(burn_in, length, fused=True)
     data = materialize_on_accelerator(window.as_added())  # as `after_read` needs
     index, first = after_read(window.index(), data), after_read(drawn.index, data)
     return ItemSequence(data, window.valid, index, first, **weights(drawn, start.valid))
