@@ -16,6 +16,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 
 import jaxreplay as jrp
+from jaxreplay.compat import flashbax as fbx
 
 PRIORITY = jrp.Prioritized(alpha=1.0, epsilon=0.5)
 
@@ -80,11 +81,47 @@ def normalizer():
     return jrp.Normalizer.init({"x": np.zeros(2)}).update({"x": np.array([[1, 10], [3, 30]])})
 
 
+def discounted_steps(start, stop):
+    plain = steps(start, stop)
+    return plain.replace(discount=plain.action % 3 - 1.0)
+
+
+def episodes():
+    return _filled(jrp.init, discounted_steps(0, 50), 40, starts=jrp.Starts(episodes=True))
+
+
+def windows():
+    starts = jrp.Starts(3, period=2)
+    return _filled(jrp.init_ring, ring_items(0, 50), 40, priority=PRIORITY, starts=starts)
+
+
+DROP_INS = {
+    "uniform": fbx.make_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
+    "prioritised": fbx.make_prioritised_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
+    "queue": fbx.make_trajectory_queue(6, 2, 4, 3),
+}
+
+
+def drop_in(name):
+    buffer, batch = DROP_INS[name], np.arange(8).reshape(2, 4)
+    state = buffer.add(buffer.init(0), batch)
+    if name == "prioritised":
+        state = buffer.set_priorities(state, [1], [9.0])
+    if name == "queue":
+        state, _ = buffer.sample(state)
+    return buffer.add(state, batch + 10)
+
+
 VALUES = {make.__name__: make for make in (plain, rich, rich_from_a_gpu, ring, normalizer)}
+SINCE_0_2 = {make.__name__: make for make in (episodes, windows)}
 
 
 def write(archive):
-    state = {"step": 50, "replay": {name: make() for name, make in VALUES.items()}}
+    state = {
+        "step": 50,
+        "replay": {name: make() for name, make in (VALUES | SINCE_0_2).items()},
+        "drop_in": {name: drop_in(name) for name in DROP_INS},
+    }
     with tempfile.TemporaryDirectory() as folder, orbax.StandardCheckpointer() as checkpointer:
         root = Path(folder)
         for name, value in state["replay"].items():

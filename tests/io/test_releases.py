@@ -17,12 +17,18 @@ from tests.io import released
 from tests.layouts import laid_out_for
 
 ARCHIVES = sorted(Path(__file__).parent.glob("release-*.zip"))
-LATER = {"plain": released.steps, "ring": released.ring_items, "rich": released.rich_steps}
+LATER = {
+    "plain": released.steps,
+    "ring": released.ring_items,
+    "rich": released.rich_steps,
+    "episodes": released.discounted_steps,
+    "windows": released.ring_items,
+}
 
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda archive: archive.stem)
 def folder(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+    folder = tmp_path_factory.mktemp(request.param.stem, numbered=True)
     shutil.unpack_archive(request.param, folder)
     return folder
 
@@ -59,9 +65,30 @@ def assert_goes_on_alike(name, opened, made_today):
     [pytest.param(x, marks=[pytest.mark.slow] * x.startswith("rich")) for x in released.VALUES],
 )
 def test_it_opens_in_every_way(folder, name, layout):
+    assert_opens_in_every_way(folder, name, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ARCHIVES[1:], ids=lambda archive: archive.stem, indirect=True)
+def test_so_does_what_came_with_release_0_2(folder):
+    for name in released.SINCE_0_2:
+        assert_opens_in_every_way(folder, name, "cpu")
+    today = {name: released.drop_in(name) for name in released.DROP_INS}
+    from_flax = flax.serialization.from_bytes(
+        {"drop_in": today}, (folder / "flax.msgpack").read_bytes()
+    )
+    like = without_a_target(folder / "orbax") | {"drop_in": today}
+    for opened in (from_flax, orbax.StandardCheckpointer().restore(folder / "orbax", like)):
+        chex.assert_trees_all_equal(opened["drop_in"], today)
+
+
+def assert_opens_in_every_way(folder, name, layout):
     kind, data = name.removesuffix("_from_a_gpu"), (folder / "flax.msgpack").read_bytes()
     with laid_out_for(layout):
-        today, loaded = released.VALUES[kind](), jrp.load(folder / "save" / name)
+        today, loaded = (
+            (released.VALUES | released.SINCE_0_2)[kind](),
+            jrp.load(folder / "save" / name),
+        )
     like = jax.eval_shape(lambda: today)
     from_flax = flax.serialization.msgpack_restore(data)["replay"][name]
     from_orbax = without_a_target(folder / "orbax")["replay"][name]
@@ -91,7 +118,9 @@ def test_orbax_restores_directly_or_names_upgrade(folder, name, layout):
     saved = without_a_target(folder / "orbax")
     like = saved | {"replay": saved["replay"] | {name: today}}
     restore = functools.partial(orbax.StandardCheckpointer().restore, folder / "orbax", like)
-    if name == "normalizer" or (name, layout) == ("plain", "cpu"):
+    # Release 0.1 did not store the narrow dtypes of the other two as integers.
+    same_arrays = layout == "cpu" and (name == "plain" or "0.1.0" not in folder.name)
+    if name == "normalizer" or same_arrays:
         assert_goes_on_alike(name, restore()["replay"][name], today)
     else:
         with pytest.raises(ValueError, match="jaxreplay_upgrade"):
