@@ -101,4 +101,5 @@ def run() -> Iterator[Result]:
             }
         else:
             peers = {"flashbax": {"the same program": program.cycles(flashbax)}}
-        yield from race(f"Drop-in, {program.name}", program.cycles(drop_in), peers)
+        for result in race(f"Drop-in, {program.name}", program.cycles(drop_in), peers):
+            yield dataclasses.replace(result, charted=False)  # the chart is of the native buffer
