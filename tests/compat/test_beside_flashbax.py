@@ -166,7 +166,9 @@ def test_the_queue(flashbax, room, added, taken, adds):
             chex.assert_trees_all_equal(*(sample.experience for sample in samples))
 
 
-@pytest.mark.parametrize("proportions", [[1, 1, 1], [0.1, 0.7, 0.2], [0, 2, 5]], ids=str)
+@pytest.mark.parametrize(
+    "proportions", [[1, 1, 1], [0.1, 0.7, 0.2], [0, 2, 5], np.float32([0, 0.3, 0.7])], ids=str
+)
 def test_the_mixer(flashbax, proportions):
     def mixed(library):
         buffer = library.make_item_buffer(16, 1, 10)
@@ -177,6 +179,41 @@ def test_the_mixer(flashbax, proportions):
         return jax.jit(mixer.sample)(states, KEY).experience, ready
 
     chex.assert_trees_all_equal(mixed(fbx), mixed(flashbax))
+
+
+def test_a_call_can_override_its_factory(flashbax):
+    def program(library):
+        steps, zero = jnp.arange(5)[None], jnp.int32(0)
+        windows = library.make_trajectory_buffer(1, 64, 2, 1, 22 / 4, max_length_time_axis=8)
+        state = windows.add(windows.init(zero), steps)
+        longer = windows.sample(state, KEY, sequence_length=3, period=2).experience
+        ready = windows.can_sample(state), windows.can_sample(state, min_length_time_axis=5)
+
+        queue = library.make_trajectory_queue(6, 1, 5, 2)
+        state, taken = queue.sample(queue.add(queue.init(zero), steps), sequence_length=4)
+        ready += queue.can_add(state, add_sequence_length=6), queue.can_sample(state)
+        ready += (queue.can_sample(state, sample_sequence_length=1),)
+
+        items = library.make_prioritised_item_buffer(8, 1, 4, add_sequences=None, add_batches=1)
+        state = items.add(items.init(zero), steps[0, :2])
+        state = items.set_priorities(state, steps[0, :1], jnp.full(1, 9.0), priority_exponent=0.5)
+        chances = items.sample(state, KEY).probabilities
+        return np.unique(longer, axis=0), ready, taken.experience, np.sort(chances)
+
+    chex.assert_trees_all_close(program(fbx), program(flashbax))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_shapes_and_dtypes_are_flashbaxs_also_of_an_abstract_state(flashbax, x64):
+    def specs(library):
+        buffer = library.make_prioritised_item_buffer(8, 1, 4)
+        state = jax.eval_shape(buffer.init, {"x": np.zeros(3, np.float32)})
+        sample = jax.eval_shape(buffer.sample, state, KEY)
+        of_state = state.experience, state.current_index, state.is_full
+        return of_state, sample.experience, sample.indices, sample.probabilities
+
+    with jax.enable_x64(x64):
+        chex.assert_trees_all_equal_shapes_and_dtypes(specs(fbx), specs(flashbax))
 
 
 def test_its_names_arguments_and_defaults_are_all_there(flashbax):

@@ -163,6 +163,8 @@ def mixed(buffers, *args):
         (lambda s: TrajectoryBufferState(experience=s.experience), TypeError, "buffer.add"),
         (lambda s: ITEMS.sample(s, KEY), TypeError, "this buffer's init"),
         (lambda _: ITEMS.init(0).sum_tree_state, AttributeError, "jaxreplay.priorities"),
+        (lambda _: ITEMS.init(0).running_index, AttributeError, "jaxreplay.stats"),
+        (lambda s: WINDOWS.sample(s, KEY, sequence_length=6), ValueError, "room for 5"),
         (lambda _: ITEMS.set_priorities(ITEMS.init(0), [0, 1], [1]), ValueError, "priorities has"),
         (lambda _: ITEMS.set_priorities(ITEMS.init(0), [0.5], [1]), TypeError, "integers"),
         (lambda _: Vault("name"), NotImplementedError, "from_vault"),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxreplay as jrp
 from jaxreplay.aliases import PyTree
-from jaxreplay.checks import arrays, scalars, trees
+from jaxreplay.checks import arrays, trees
 from jaxreplay.compat.flashbax.ring_state import room_of, rows_of
 
 
@@ -20,10 +20,6 @@ class Leading:
     batches: bool = True
     sequences: bool = True
     into_one_row: bool = False  # an item buffer takes batches of any size, one after another
-
-    def __post_init__(self) -> None:
-        scalars.switch("add_batches", self.batches)
-        scalars.switch("add_sequences", self.sequences)
 
 
 def copied(batch: PyTree) -> PyTree:

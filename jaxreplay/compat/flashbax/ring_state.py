@@ -52,13 +52,15 @@ class RingState(struct.PyTreeNode, Generic[Experience]):
         return self._for_each(lambda state: held(state.ring) == room_of(state.ring))
 
     def _position_after(self, count: Callable[[jrp.Ring], Any]) -> jax.Array:
-        return self._for_each(lambda x: (x._dropped + count(x.ring)) % room_of(x.ring))
+        # With x64, flashbax's are 64 bits.
+        return self._for_each(lambda x: (x._dropped + count(x.ring)).astype(int) % room_of(x.ring))
 
     def _for_each(self, read: Callable[[Self], Any]) -> Any:
         """Outside the `vmap` or `pmap` that made it, a state has leading axes."""
-        for _ in range(jnp.ndim(self._dropped)):
+        for _ in range(np.ndim(self._dropped)):
             read = jax.vmap(read)
-        return read(self)
+        is_abstract = isinstance(self._dropped, jax.ShapeDtypeStruct)
+        return jax.eval_shape(read, self) if is_abstract else read(self)
 
     def _drop(self, count: jax.Array) -> Self:
         return self.replace(_dropped=(self._dropped + count) % cycle_of(self.ring))

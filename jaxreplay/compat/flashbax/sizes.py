@@ -1,6 +1,7 @@
 """What each factory's arguments make of a buffer's rows."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from jaxreplay.checks.scalars import whole_number
 from jaxreplay.compat.flashbax.ring_state import MOST_STEPS
@@ -28,7 +29,7 @@ def of_trajectories(
         raise ValueError("Give one of max_size and max_length_time_axis, and not both.")
     rows, room = rows_and_room(add_batch_size, max_size, max_length_time_axis)
     length = within(room, "sample_sequence_length", sample_sequence_length)
-    minimum = max(within(room, "min_length_time_axis", min_length_time_axis, least=0), length)
+    minimum = max(within(room, "min_length_time_axis", steps_for(min_length_time_axis), 0), length)
     batch_size = whole_number("sample_batch_size", sample_batch_size)
     return Sizes(rows, room, minimum, batch_size, length, whole_number("period", period))
 
@@ -67,6 +68,11 @@ def rows_and_room(
             f"takes up to 2**31 - 1."
         )
     return rows, room
+
+
+def steps_for(minimum: Any) -> int:
+    """Programs often divide a total by their environments, which need not give a whole number."""
+    return math.ceil(minimum) if isinstance(minimum, float) and math.isfinite(minimum) else minimum
 
 
 def within(room: int, name: str, value: int, least: int = 1) -> int:

@@ -54,7 +54,7 @@ def make_flat_buffer(
         ([5, 5], [6, 6])
     """
     checked = sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
-    buffer = uniform_buffer(checked, Leading(add_batch_size is not None, add_sequences))
+    buffer = uniform_buffer(checked, Leading(add_batch_size is not None, bool(add_sequences)))
     return with_samples(buffer, _as_transitions)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxreplay.compat.flashbax import sizes
 from jaxreplay.compat.flashbax.batches import Leading, step_of
+from jaxreplay.compat.flashbax.buffers.trajectory_buffer import Experience as Experience
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     TrajectoryBuffer,
     TrajectoryBufferSample,
@@ -41,7 +42,7 @@ def make_item_buffer(
         [7, 7, 7]
     """
     checked = sizes.of_items(max_length, min_length, sample_batch_size)
-    leading = Leading(add_batches, add_sequences, into_one_row=True)
+    leading = Leading(bool(add_batches), bool(add_sequences), into_one_row=True)
     return with_samples(uniform_buffer(checked, leading), as_items)
 
 

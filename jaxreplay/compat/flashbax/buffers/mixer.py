@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ import jax.numpy as jnp
 from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import TrajectoryBuffer
+
+BufferTypes = TypeVar("BufferTypes")
+SampleTypes = TypeVar("SampleTypes")
+StateTypes = TypeVar("StateTypes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +80,8 @@ def _counts(total: int, proportions: Sequence[Scalar]) -> list[int]:
     shares = [scalars.scalar(f"proportions[{k}]", share) for k, share in enumerate(proportions)]
     if not any(shares):
         raise ValueError("proportions must give at least one buffer a share.")
-    later = [int(share / sum(shares) * total) for share in shares[1:]]
+    # In the precision that they came in: as a Python float, a float32's 0.7 is 6 rows of 10.
+    later = [int(share / sum(proportions) * total) for share in proportions[1:]]
     return [total - sum(later), *later]
 
 

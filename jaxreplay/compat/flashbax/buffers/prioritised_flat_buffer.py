@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxreplay.compat.flashbax import sizes
 from jaxreplay.compat.flashbax.batches import Leading
+from jaxreplay.compat.flashbax.buffers.flat_buffer import ExperiencePair as ExperiencePair
 from jaxreplay.compat.flashbax.buffers.flat_buffer import TransitionSample, as_pairs
 from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
     Indices,
@@ -44,7 +45,7 @@ def make_prioritised_flat_buffer(
         [0.5, 0.5]
     """
     checked = sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
-    leading = Leading(add_batch_size is not None, add_sequences)
+    leading = Leading(add_batch_size is not None, bool(add_sequences))
     return with_samples(prioritised_buffer(checked, leading, priority_exponent), _as_transitions)
 
 

@@ -17,6 +17,7 @@ from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
 from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
     PrioritisedTrajectoryBufferState as PrioritisedTrajectoryBufferState,
 )
+from jaxreplay.compat.flashbax.buffers.trajectory_buffer import Experience as Experience
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import with_samples
 
 
@@ -40,5 +41,5 @@ def make_prioritised_item_buffer(
         [6, 6]
     """
     checked = sizes.of_items(max_length, min_length, sample_batch_size)
-    leading = Leading(add_batches, add_sequences, into_one_row=True)
+    leading = Leading(bool(add_batches), bool(add_sequences), into_one_row=True)
     return with_samples(prioritised_buffer(checked, leading, priority_exponent), as_items)

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jrp
-from jaxreplay.aliases import ArrayLike, Key
+from jaxreplay.aliases import ArrayLike, Key, Scalar
 from jaxreplay.checks import arrays, scalars
 from jaxreplay.compat.flashbax import batches
 from jaxreplay.compat.flashbax.batches import Leading
@@ -31,12 +31,12 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     TrajectoryBuffer,
     TrajectoryBufferSample,
     TrajectoryBufferState,
+    readiness,
 )
 from jaxreplay.compat.flashbax.ring_state import (
     at_rank,
     check_state,
     cycle_of,
-    held,
     room_of,
 )
 from jaxreplay.compat.flashbax.sizes import Sizes, of_trajectories
@@ -54,6 +54,13 @@ class PrioritisedTrajectoryBufferState(TrajectoryBufferState[Experience]):
         raise AttributeError(
             "The drop-in has no sum_tree_state. jaxreplay.priorities(state.ring, index) reads "
             "each window's priority ** priority_exponent, at the window's last step."
+        )
+
+    @property
+    def running_index(self) -> NoReturn:
+        raise AttributeError(
+            "The drop-in has no running_index. jaxreplay.stats(state.ring) counts the steps that "
+            "are held, and those that were overwritten."
         )
 
 
@@ -110,7 +117,7 @@ def make_prioritised_trajectory_buffer(
 def prioritised_buffer(
     sizes: Sizes, leading: Leading, priority_exponent: float
 ) -> PrioritisedTrajectoryBuffer[Any, Any, Any]:
-    exponent = scalars.scalar("priority_exponent", priority_exponent, maximum=1)
+    checked_exponent = scalars.scalar("priority_exponent", priority_exponent, maximum=1)
 
     def init(experience: Any) -> _State:
         ring = _empty_ring(experience, sizes)
@@ -126,14 +133,16 @@ def prioritised_buffer(
         _check(state, sizes)
         return _sample(state, rng_key, sizes._replace(batch_size=batch_size))
 
-    def can_sample(state: _State) -> jax.Array:
-        _check(state, sizes)
-        return held(state.ring) >= min(sizes.minimum, sizes.room)
-
     def set_priorities(
-        state: _State, indices: ArrayLike, priorities: ArrayLike, *, device: str = "cpu"
+        state: _State,
+        indices: ArrayLike,
+        priorities: ArrayLike,
+        *,
+        priority_exponent: Scalar = checked_exponent,
+        device: str = "cpu",
     ) -> _State:
         _check(state, sizes)
+        exponent = scalars.scalar("priority_exponent", priority_exponent, maximum=1)
         named = arrays.as_array("indices", indices)
         if not jnp.issubdtype(named.dtype, jnp.integer):
             raise TypeError(f"indices must be integers, got dtype {named.dtype}.")
@@ -141,6 +150,7 @@ def prioritised_buffer(
         arrays.check_shape("priorities", values, arrays.Axes(("*indices",), named.shape, False))
         return _set_priorities(state, scalars.saturated(named), values, exponent, sizes)
 
+    can_sample = readiness(PrioritisedTrajectoryBufferState, sizes)
     return PrioritisedTrajectoryBuffer(init, add, sample, can_sample, set_priorities)
 
 
@@ -181,8 +191,8 @@ def _sample(state: _State, key: Key, sizes: Sizes) -> PrioritisedTrajectoryBuffe
     lap, position = jnp.divmod(number, sizes.room)
     indices = ((lap + 1) * sizes.rows + last.env) * per_row + position // sizes.period
     windows = batches.windows_ending_at(ring, drawn.index, sizes.length)
-    indices = jnp.where(drawn.valid, indices, -1)
-    return PrioritisedTrajectoryBufferSample(windows, indices, drawn.probability)
+    indices = jnp.where(drawn.valid, indices, -1).astype(int)  # with x64, flashbax's are 64 bits
+    return PrioritisedTrajectoryBufferSample(windows, indices, drawn.probability.astype(float))
 
 
 @functools.partial(jax.jit, static_argnames="sizes")

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from flax import struct
 
 import jaxreplay as jrp
-from jaxreplay.aliases import Key
+from jaxreplay.aliases import Key, Scalar
+from jaxreplay.checks.scalars import whole_number
 from jaxreplay.compat.flashbax import batches
 from jaxreplay.compat.flashbax.batches import Leading
 from jaxreplay.compat.flashbax.ring_state import Experience as Experience
 from jaxreplay.compat.flashbax.ring_state import RingState, check_state, held, room_of
-from jaxreplay.compat.flashbax.sizes import Sizes, of_trajectories
+from jaxreplay.compat.flashbax.sizes import Sizes, of_trajectories, steps_for, within
 
 
 class TrajectoryBufferState(RingState[Experience]):
@@ -98,16 +99,29 @@ def uniform_buffer(sizes: Sizes, leading: Leading) -> TrajectoryBuffer[Any, Any,
         return _add(state, batches.copied(batch), leading)
 
     def sample(
-        state: TrajectoryBufferState[Any], rng_key: Key, *, batch_size: int = sizes.batch_size
+        state: TrajectoryBufferState[Any],
+        rng_key: Key,
+        *,
+        batch_size: int = sizes.batch_size,
+        sequence_length: int = sizes.length,
+        period: int = sizes.period,
     ) -> TrajectoryBufferSample[Any]:
         check_state(state, TrajectoryBufferState)
-        return _sample(state.ring, rng_key, batch_size, sizes.length, sizes.period)
+        length = within(room_of(state.ring), "sequence_length", sequence_length)
+        return _sample(state.ring, rng_key, batch_size, length, whole_number("period", period))
 
-    def can_sample(state: TrajectoryBufferState[Any]) -> jax.Array:
-        check_state(state, TrajectoryBufferState)
-        return held(state.ring) >= min(sizes.minimum, room_of(state.ring))
+    return TrajectoryBuffer(init, add, sample, readiness(TrajectoryBufferState, sizes))
 
-    return TrajectoryBuffer(init, add, sample, can_sample)
+
+def readiness(kind: type[TrajectoryBufferState[Any]], sizes: Sizes) -> Callable[..., jax.Array]:
+    """Returns the `can_sample` of a buffer with states of this kind."""
+
+    def can_sample(state: Any, *, min_length_time_axis: Scalar = sizes.minimum) -> jax.Array:
+        check_state(state, kind)
+        steps = held(state.ring)
+        return (steps >= steps_for(min_length_time_axis)) | (steps == room_of(state.ring))
+
+    return can_sample
 
 
 def with_samples(buffer: Any, convert: Callable[[Any], Any]) -> Any:

@@ -97,17 +97,19 @@ def make_trajectory_queue(
         check_state(state, TrajectoryQueueState)
         return _add(state, batches.copied(batch))
 
-    def sample(state: _State) -> tuple[_State, TrajectoryQueueSample[Any]]:
+    def sample(
+        state: _State, *, sequence_length: int = length
+    ) -> tuple[_State, TrajectoryQueueSample[Any]]:
         check_state(state, TrajectoryQueueState)
-        return _sample(state, length)
+        return _sample(state, sizes.within(room, "sequence_length", sequence_length))
 
-    def can_sample(state: _State) -> jax.Array:
+    def can_sample(state: _State, *, sample_sequence_length: int = length) -> jax.Array:
         check_state(state, TrajectoryQueueState)
-        return held(state.ring) >= length
+        return held(state.ring) >= sample_sequence_length
 
-    def can_add(state: _State) -> jax.Array:
+    def can_add(state: _State, *, add_sequence_length: int = added) -> jax.Array:
         check_state(state, TrajectoryQueueState)
-        return held(state.ring) <= room - added
+        return held(state.ring) <= room - add_sequence_length
 
     return TrajectoryQueue(init, add, sample, can_sample, can_add)
 
