@@ -59,8 +59,11 @@ def check_count(store: Store, count: Any) -> int:
     return count
 
 
-def read_items(store: Store, drawn: Draw, fused: bool = False) -> Items:
-    at = Cursor.at(store, drawn.index, fused=fused)
+def read_items(store: Store, drawn: Draw) -> Items:
+    return _items_at(Cursor.at(store, drawn.index), drawn)
+
+
+def _items_at(at: Cursor, drawn: Draw) -> Items:
     return Items(at.as_added(), drawn.index, at.valid, **weights(drawn, at.valid))
 
 
@@ -72,7 +75,7 @@ def read_oldest(store: Store, count: int, skip: jax.Array | int) -> Items:
     index = held.index(env, jnp.where(valid, row + skip, 0), valid)
     if store.num_envs is None:
         index = jax.tree.map(lambda leaf: leaf[:, 0], index)
-    return read_items(store, as_draw(index), fused=isinstance(store, Ring))
+    return _items_at(Cursor.at(store, index, fused=isinstance(store, Ring)), as_draw(index))
 
 
 compiled_items = compiled(drawn=Cut.BATCH, returns=Cut.BATCH)(read_items)

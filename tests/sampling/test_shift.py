@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxreplay as jrp
-from tests.helpers import KEY, counting_ring, filled, path, step
+from tests.helpers import KEY, filled, path, step
 from tests.scripts import Setup, World, scripts, stack
 
 TWO_EPISODES = [*path(0, 3), step(3, 4, terminated=True), *path(10, 12)]
@@ -112,6 +112,6 @@ def test_bad_input(buffer):
         with pytest.raises(TypeError, match="steps must be integers"):
             jrp.shift(buffer, index, steps)
     with pytest.raises(TypeError, match="must be a Buffer"):
-        jrp.shift(counting_ring(4), index, 1)
+        jrp.shift(index, buffer, 1)
     with pytest.raises(TypeError, match="must be a Buffer"):
-        jrp.locate(counting_ring(4), index)
+        jrp.locate(index, buffer)
