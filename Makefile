@@ -6,7 +6,7 @@ COMPILERS := .venv-accelerators
 # Neighbouring tests share compiled programs, and worksteal keeps them in one process.
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-extras test-recipes test-core test-copies test-accelerators lint docs bench bench-loop
+.PHONY: demo test test-slow test-extras test-recipes test-core test-fragile test-accelerators lint docs bench bench-loop
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/dqn.py
@@ -22,9 +22,9 @@ test-slow: $(VENV)/has-test
 test-core: $(VENV)/has-test
 	$(BIN)/python $(PYTEST) -m "not extras and not compilers"
 
-# What a new XLA is likeliest to change: whether a step copies its buffer.
-test-copies: $(VENV)/has-test
-	$(BIN)/python $(PYTEST) tests/operations/test_in_place.py tests/testing
+# What a new JAX is likeliest to break: steps that must copy nothing, and shards.
+test-fragile: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m "not extras and not compilers" -k "in_place or shard"
 
 # The adapters, datasets, examples and benchmarks. gymnax holds JAX back to an older version.
 test-extras: $(addprefix $(VENV)/has-,test examples brax datasets recipes benchmarks)

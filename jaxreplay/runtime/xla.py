@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.aliases import PyTree
-from jaxreplay.runtime.mapped import varying_axes
+from jaxreplay.runtime.mapped import vary_with, varying_axes
 
 # Positions along an array's first axis, or along each of its first few.
 _Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
@@ -176,6 +176,8 @@ def after(tree: PyTree, earlier: PyTree) -> PyTree:
     arrays = [array for array in jax.tree.leaves(earlier) if array.size]
     if not arrays:
         return tree
+    # Inside `shard_map` the branches need one type, and a barrier may leave a constant's as it is.
+    tree = jax.tree.map(lambda leaf: vary_with(leaf, arrays) if leaf.size else leaf, tree)
     return jax.lax.platform_dependent(tree, arrays, cpu=_after_probing, default=_behind_barrier)
 
 
