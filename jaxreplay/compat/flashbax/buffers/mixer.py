@@ -13,6 +13,7 @@ from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import TrajectoryBuffer
 
+# Unused here: programs import them for their annotations.
 BufferTypes = TypeVar("BufferTypes")
 SampleTypes = TypeVar("SampleTypes")
 StateTypes = TypeVar("StateTypes")
