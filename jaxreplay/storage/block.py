@@ -81,7 +81,7 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     steps, priorities = block.steps, buffer._priorities
     growth, begins, interrupts, plan = _plan(buffer, block)
     # Both expressions give the mask of steps to store. For a single step it is derived from
-    # `plan.slot`, because a GPU would need an extra kernel to create a constant `block.kept`.
+    # `plan.slot`, because a constant `block.kept` makes a GPU launch 14 kernels where 13 would do.
     kept = block.kept if len(block.kept) > 1 else plan.slot >= 0
     streams, new = plan.streams, Slots(plan.slot, kept)
 

@@ -99,8 +99,8 @@ class Headers(struct.PyTreeNode):
 
         def in_one_scatter(headers: Self) -> Self:
             # Write the new step and the previous step's `truncated` flag in one scatter. This saves
-            # a GPU or TPU a kernel launch. `status` packs the previous step's number and flag into
-            # one integer, which is appended to the new step's values.
+            # one of the 14 kernels that a GPU would launch to add and sample. `status` packs the
+            # previous step's number and flag into one integer, which follows the new step's values.
             status = step_before << _STEP_SHIFT | _TRUNCATED
             values = jnp.concatenate([_pack(header), status[None, :, None]], axis=-1)
             word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.runtime.indexing import select
+from jaxreplay.runtime.running_flags import count_true, last_true
 
 
 def is_all_true(flags: jax.Array | np.ndarray) -> bool:
@@ -21,8 +22,7 @@ def count(flags: jax.Array) -> jax.Array:
     """Returns the number of true flags up to and including each step."""
     if is_all_true(flags):
         return jax.lax.broadcasted_iota(jnp.int32, flags.shape, 0) + 1
-    ones = flags.astype(jnp.int32)
-    return ones if len(ones) == 1 else jax.lax.cumsum(ones)
+    return flags.astype(jnp.int32) if len(flags) == 1 else count_true(flags)
 
 
 def count_from(flags: jax.Array) -> jax.Array:
@@ -55,7 +55,10 @@ def count_since(
     """
     through = count(flags)
     earlier = through - _ones(flags)
-    origin = largest(jnp.where(restarts, earlier, -first[None]))
+    if is_all_true(flags):  # `earlier` is then just each step's number
+        origin = last_true(restarts, -first[None])
+    else:
+        origin = largest(jnp.where(restarts, earlier, -first[None]))
     return earlier - origin, (through - origin)[-1]
 
 
@@ -74,8 +77,7 @@ def latest(values: PyTree, used: jax.Array, first: PyTree) -> tuple[PyTree, PyTr
         return jax.tree.map(lambda old: old[None], first), last
     if is_all_true(used):
         return jax.tree.map(previous, values, first), jax.tree.map(lambda new: new[-1], values)
-    time, env = jnp.indices(used.shape, jnp.int32)
-    last_used = largest(jnp.where(used, time, -1))
+    env, last_used = jax.lax.broadcasted_iota(jnp.int32, used.shape, 1), last_true(used, -1)
 
     def at(time: jax.Array) -> PyTree:
         return jax.tree.map(
