@@ -14,7 +14,7 @@ import jax
 from benchmarks import timing
 from benchmarks.results import Tables
 
-# Maps each benchmark's name to the other libraries that it needs. The last two are not run by
+# Maps each benchmark's name to the other libraries that it needs. The last three are not run by
 # default, because they need PyTorch.
 SUITES = {
     "uniform": ["flashbax"],
@@ -30,6 +30,7 @@ SUITES = {
     "checkpoints": ["orbax-checkpoint"],
     "costs": ["flashbax"],
     "agents": ["flashbax", "optax", "rlax"],
+    "pools": ["torchrl"],
     "host": ["torchrl"],
     "python_loop": ["cpprb", "stable-baselines3", "torchrl"],
 }
@@ -43,7 +44,7 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results here")
     args = parser.parse_intermixed_args()
-    names = args.names or list(SUITES)[:-2]
+    names = args.names or list(SUITES)[:-3]
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if args.rounds < 1:

@@ -7,9 +7,10 @@ from jaxreplay.inspection.plotting import plot
 from jaxreplay.io.checkpoints import load, load_metadata, save
 from jaxreplay.io.upgrading import upgrade
 from jaxreplay.operations.adding import add, clear, extend, pop, push
-from jaxreplay.operations.making import init, init_ring
+from jaxreplay.operations.making import init, init_pool, init_ring
 from jaxreplay.operations.mixing import sample_mixed
 from jaxreplay.operations.ordering import finish_reads
+from jaxreplay.operations.pools import insert, scores, update_scores
 from jaxreplay.operations.queries import can_sample, size, stats
 from jaxreplay.operations.relabel import relabel
 from jaxreplay.operations.resizing import resize
@@ -45,7 +46,7 @@ from jaxreplay.sampling.shift import shift
 from jaxreplay.sampling.split import validation_split
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.standardize import standardize
-from jaxreplay.storage import Buffer, Ring, Split
+from jaxreplay.storage import Buffer, LowestScore, Pool, Reservoir, Ring, Split
 from jaxreplay.views.items import items, peek
 from jaxreplay.views.locate import locate
 from jaxreplay.views.priorities import priorities
@@ -66,8 +67,11 @@ __all__ = [
     "ItemSequence",
     "Items",
     "Location",
+    "LowestScore",
     "Normalizer",
+    "Pool",
     "Prioritized",
+    "Reservoir",
     "Ring",
     "Sequence",
     "Split",
@@ -92,7 +96,9 @@ __all__ = [
     "future",
     "host",
     "init",
+    "init_pool",
     "init_ring",
+    "insert",
     "items",
     "lambda_return",
     "load",
@@ -113,6 +119,7 @@ __all__ = [
     "sample_mixed",
     "sample_sequences",
     "save",
+    "scores",
     "sequences",
     "shift",
     "size",
@@ -124,6 +131,7 @@ __all__ = [
     "update_items",
     "update_priorities",
     "update_rewards",
+    "update_scores",
     "upgrade",
     "validation_split",
     "vtrace",

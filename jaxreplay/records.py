@@ -399,7 +399,7 @@ class Location(struct.PyTreeNode):
 
 
 class Stats(struct.PyTreeNode):
-    """The current sizes of a buffer or ring, and counts of events since it was created.
+    """The current sizes of a buffer, ring or pool, and counts of events since it was created.
 
     `stats` returns this record. The four event counts are scalars that cover all environments. They
     are kept in 64 bits and are reported as floats, so they cannot overflow. In float32 they are
@@ -412,13 +412,14 @@ class Stats(struct.PyTreeNode):
             be sampled. It equals `sizes` if the buffer has no `Starts`.
         overwritten: The number of transitions that a newer one replaced in a full environment.
         evicted: The number of transitions that were removed early to make space for observations,
-            because episodes were shorter than `min_episode_length`.
+            because episodes were shorter than `min_episode_length`. For a pool, it is the number
+            of new items that the pool's rule dropped instead of storing them.
         breaks: The number of unflagged resets. An unflagged reset is a step whose `obs` differs
             from the previous `next_obs`, although the previous step did not end its episode.
         refused: The number of inputs that were rejected. These are NaN or infinite priorities and
-            discounts, steps added under `jit` with an integer that does not fit its stored dtype,
-            and pushes to a full ring. In a buffer that is divided among devices, an update is also
-            rejected if it reaches a device that does not store its transition.
+            discounts, NaN scores, steps added under `jit` with an integer that does not fit its
+            stored dtype, and pushes to a full ring. In a buffer that is divided among devices, an
+            update is also rejected if it reaches a device that does not store its transition.
 
     Example:
         >>> stats = jrp.stats(jrp.extend(jrp.init_ring(0, capacity=3), jnp.arange(5)))

@@ -22,6 +22,7 @@ nav:
       - The buffer: buffer.md
       - Sequences and goals: sequences.md
       - Rollouts and epochs: rollouts.md
+      - Pools: pools.md
       - Algorithms: algorithms.md
       - Environments: environments.md
       - Offline data: datasets.md

@@ -30,6 +30,7 @@ TOPICS = {
     "Samplers": "draw draw_epoch num_batches validation_split Split shift future Draw Index",
     "Views": "transitions sequences items peek Items locate Location priorities relabel Hindsight",
     "Rings and minibatches": "init_ring Ring push pop minibatches",
+    "Pools": "init_pool Pool Reservoir LowestScore insert update_scores scores",
     "Returns": "compute_gae nstep_return discounted_return lambda_return retrace vtrace",
     "Normalization": "standardize Normalizer",
     "Checkpoints": "save load load_metadata upgrade",
@@ -54,9 +55,11 @@ CONSTRUCTED_RECORDS = {
     "Starts",
     "Hindsight",
     "RateLimit",
+    "Reservoir",
+    "LowestScore",
 }
 # These methods have public names, but only jaxreplay itself calls them.
-INTERNAL_METHODS = {"Staged.unpack"}
+INTERNAL_METHODS = {"Staged.unpack", "Reservoir.choose_slots", "LowestScore.choose_slots"}
 
 INTRODUCTION = """\
 <!-- Do not edit this page. Edit the docstrings, and then run `make reference`. -->
@@ -82,6 +85,8 @@ The descriptions use these names for types:
 | `AxisName` | The name of an axis of `vmap` or `shard_map` |
 | `Device` | A `jax.Device`, or a `NamedSharding` |
 | `AnyStore` | A `Buffer` or a `Ring`. The function returns the kind that you passed |
+| `AnyKind`, `RingOrPool` | The same, for a function that also takes a `Pool` |
+| `EvictionRule` | `Reservoir()` or `LowestScore()` |
 | `Replay`, `Like`, `Saved`, `Reads` | The type of an argument that its description explains |
 | `NDArray` | A NumPy array |
 | `Figure` | A `matplotlib.figure.Figure` |

@@ -17,12 +17,15 @@ from jaxreplay.inspection.fields import Field, measure_fields
 from jaxreplay.storage import (
     Buffer,
     Counters,
+    Cursor,
     Metadata,
+    Pool,
     Ranked,
     Ring,
     check_scannable,
     large_arrays,
     read_counters,
+    scan,
 )
 
 _WIDTH = 88
@@ -56,8 +59,8 @@ class Description:
         return "\n\n".join([self._table, *(warnings or ["No warnings."])])
 
 
-def describe(buffer: Buffer | Ring) -> Description:
-    """Summarizes what a buffer or ring contains, and warns about likely mistakes.
+def describe(buffer: Buffer | Ring | Pool) -> Description:
+    """Summarizes what a buffer, ring or pool contains, and warns about likely mistakes.
 
     The summary says how full the buffer is, and gives each field's memory, range and number of NaN
     or infinite values. It also covers the episodes' lengths, returns and endings, and how
@@ -67,7 +70,7 @@ def describe(buffer: Buffer | Ring) -> Description:
     large buffer, and cannot be called inside `jit`.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`. It may be sharded.
+        buffer: A buffer, ring or pool. A buffer or ring may be sharded.
 
     Returns:
         A `Description`, which prints as a table. Its `warnings` is a tuple of strings.
@@ -87,13 +90,15 @@ def describe(buffer: Buffer | Ring) -> Description:
     sections = [_overview(buffer, sizes, counters), _field_table(buffer, fields)]
     if stored is not None:
         sections.append(_episode_lines(stored))
+    if isinstance(buffer, Pool):
+        sections.append(_eviction_lines(buffer))
     if concentration is not None:
         sections.append(_priority_lines(concentration))
     warnings = diagnose(buffer, counters, fields, stored, concentration)
     return Description("\n\n".join(map("\n".join, sections)), tuple(filter(None, warnings)))
 
 
-def _overview(store: Buffer | Ring, sizes: Any, counters: Counters) -> Iterator[str]:
+def _overview(store: Buffer | Ring | Pool, sizes: Any, counters: Counters) -> Iterator[str]:
     size, unit = sizes.sum(), "transitions" if isinstance(store, Buffer) else "items"
     yield (
         f"{type(store).__name__}: {size:,} of {store.capacity:,} {unit} "
@@ -108,11 +113,17 @@ def _overview(store: Buffer | Ring, sizes: Any, counters: Counters) -> Iterator[
     events = {"added": counters.added, "overwritten": counters.overwritten}
     if isinstance(store, Buffer):
         events |= {"evicted": counters.evicted, "unflagged resets": counters.breaks}
+    if isinstance(store, Pool):
+        events = {
+            "seen": counters.added,
+            "replaced": counters.overwritten,
+            "dropped": counters.evicted,
+        }
     events["rejected"] = counters.refused
     yield "So far: " + ", ".join(f"{count.sum():,} {name}" for name, count in events.items())
 
 
-def _field_table(store: Buffer | Ring, fields: dict[str, Field]) -> Iterator[str]:
+def _field_table(store: Buffer | Ring | Pool, fields: dict[str, Field]) -> Iterator[str]:
     rows = [["field", "type", "memory", "min", "max", "non-finite"]]
     for name, field in fields.items():
         kind = f"{field.spec.dtype}{list(field.spec.shape)}"
@@ -148,6 +159,15 @@ def _episode_lines(stored: Episodes) -> Iterator[str]:
         measures: list[Any] = [np.min, np.median, np.mean, np.max]
         rows.append([name, *(_number(f(finite).item() if len(finite) else None) for f in measures)])
     yield from _aligned(rows, text_columns=1)
+
+
+def _eviction_lines(pool: Pool) -> Iterator[str]:
+    metadata = Metadata(pool)
+    yield f"Eviction rule: {metadata.rule}"
+    if metadata.scored and (chunks := [chunk for _, chunk in scan(pool, Cursor.score)]):
+        # "lower" picks stored scores. Averaging two of them could give NaN if they are infinite.
+        values = np.quantile(np.concatenate(chunks), [0, 0.5, 1], method="lower")
+        yield "Scores: min {}, median {}, max {}".format(*(_number(float(x)) for x in values))
 
 
 def _priority_lines(concentration: Concentration) -> Iterator[str]:

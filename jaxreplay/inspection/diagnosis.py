@@ -15,8 +15,10 @@ from jaxreplay.storage import (
     Buffer,
     Counters,
     Metadata,
+    Pool,
     Ranked,
     Ring,
+    Store,
     memory_warning,
     reset_warning,
 )
@@ -26,7 +28,7 @@ _CONCENTRATED_SHARE = 0.01
 
 
 def diagnose(
-    store: Buffer | Ring,
+    store: Buffer | Ring | Pool,
     counters: Counters,
     fields: dict[str, Field],
     stored: Episodes | None,
@@ -36,7 +38,7 @@ def diagnose(
     sizes = np.asarray(Ranked(store, drawable=False).sizes)
     yield reset_warning(counters)
     for name, field in fields.items():
-        yield _non_finite(name, field, sizes, "item" if stored is None else "transition")
+        yield _non_finite(name, field, sizes, store)
     yield _rejected(store, counters.refused)
     yield _no_starts(store, counters)
     yield concentration and _priorities(concentration)
@@ -45,18 +47,26 @@ def diagnose(
         yield memory_warning(store, _safe_episode_length(stored))
 
 
-def _non_finite(name: str, field: Field, sizes: NDArray[np.int32], unit: str) -> str | None:
+def _non_finite(name: str, field: Field, sizes: NDArray[np.int32], store: Store) -> str | None:
     if field.first_non_finite is None:
         return None
     (position, is_next_obs), ends = field.first_non_finite, sizes.cumsum()
     env = int(ends.searchsorted(position, side="right"))
-    place = f"{unit} {position - (ends[env] - sizes[env]):,} of environment {env}"
+    unit, rank = (
+        "transition" if isinstance(store, Buffer) else "item",
+        position - ends[env] + sizes[env],
+    )
+    place, write = (
+        f"{unit} {rank:,} of environment {env}, where 0 is the oldest stored {unit}",
+        "add",
+    )
+    if isinstance(store, Pool):
+        place, write = f"item {rank:,} of those that peek returns", "insert"
     warning = (
         f"{name} has {field.non_finite:,} NaN or infinite value{'s' * (field.non_finite > 1)}. The "
-        f"first is in {'the next_obs of ' * is_next_obs}{place}, where 0 is the oldest stored "
-        f"{unit}. A target or loss that uses such a value is not finite either. Look for a "
-        f"division by zero, or a simulator or network that diverged, and pass mask= to add to "
-        f"leave such steps out."
+        f"first is in {'the next_obs of ' * is_next_obs}{place}. A target or loss that uses such a "
+        f"value is not finite either. Look for a division by zero, or a simulator or network that "
+        f"diverged, and pass mask= to {write} to leave such steps out."
     )
     limits = jnp.finfo(field.spec.dtype)
     if float(limits.max) < 1e38:
@@ -67,7 +77,7 @@ def _non_finite(name: str, field: Field, sizes: NDArray[np.int32], unit: str) ->
     return warning
 
 
-def _rejected(store: Buffer | Ring, refused: NDArray[np.int64]) -> str | None:
+def _rejected(store: Buffer | Ring | Pool, refused: NDArray[np.int64]) -> str | None:
     """Lists the causes of `stats(store).refused` that are possible for this buffer or ring.
 
     One counter serves all causes, because more counters would cost every training step. The
@@ -78,9 +88,11 @@ def _rejected(store: Buffer | Ring, refused: NDArray[np.int64]) -> str | None:
     metadata, causes = Metadata(store), []
     if metadata.prioritized:
         causes.append("a NaN or infinite priority (check your TD errors)")
-    if not metadata.has_episodes:
+    if metadata.scored:
+        causes.append("a NaN score (check how you compute it)")
+    if isinstance(store, Ring):
         causes.append("a push to a full ring (pop more often, or raise the capacity)")
-    elif metadata.spec.discount is not None:
+    elif metadata.has_episodes and metadata.spec.discount is not None:
         causes.append("a NaN or infinite discount (check how you compute it)")
     spec = metadata.spec
     if metadata.has_episodes:
@@ -100,7 +112,7 @@ def _rejected(store: Buffer | Ring, refused: NDArray[np.int64]) -> str | None:
     return f"{warning} The likely cause is {', or '.join(causes)}." if causes else warning
 
 
-def _no_starts(store: Buffer | Ring, counters: Counters) -> str | None:
+def _no_starts(store: Buffer | Ring | Pool, counters: Counters) -> str | None:
     # A buffer that is still filling may simply not have completed a sequence yet.
     was_full = counters.overwritten.any() or counters.evicted.any()
     starts, sizes = (np.asarray(Ranked(store, drawable=x).sizes) for x in (True, False))
@@ -130,7 +142,7 @@ def _priorities(concentration: Concentration) -> str | None:
     )
 
 
-def _evicted(store: Buffer | Ring, evicted: int) -> str | None:
+def _evicted(store: Buffer | Ring | Pool, evicted: int) -> str | None:
     if not evicted:
         return None
     return (

@@ -13,7 +13,7 @@ from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_key
 from jaxreplay.inspection.episode_table import Episodes
 from jaxreplay.records import Transition
-from jaxreplay.storage import Buffer, Cursor, Metadata, Ring, large_arrays, scan
+from jaxreplay.storage import Buffer, Cursor, Metadata, Pool, Ring, large_arrays, scan
 
 
 @dataclasses.dataclass
@@ -46,7 +46,7 @@ class Field:
             self.high = high if self.high is None else max(self.high, high)
 
 
-def measure_fields(store: Buffer | Ring, stored: Episodes | None) -> dict[str, Field]:
+def measure_fields(store: Buffer | Ring | Pool, stored: Episodes | None) -> dict[str, Field]:
     """Returns the measurements of every field by name. `stored` is None for a ring."""
     spec, memory = Metadata(store).spec, _memory(store)
     specs = named(spec, is_transition=stored is not None)
@@ -76,10 +76,10 @@ def _with_prefix(prefix: str, tree: PyTree) -> dict[str, Any]:
     return {prefix + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
 
-def _memory(store: Buffer | Ring) -> dict[str, int]:
+def _memory(store: Buffer | Ring | Pool) -> dict[str, int]:
     """Returns the number of bytes that are allocated for each field."""
     arrays, spec = large_arrays(store), Metadata(store).spec
-    if isinstance(store, Ring):
+    if not isinstance(store, Buffer):
         return {name: size_of(x) for name, x in _with_prefix("item", arrays["items"]).items()}
     # Rewards and discounts share an array with the flags, so their sizes are calculated.
     reward, discount = jax.tree.map(

@@ -54,7 +54,7 @@ def plot(buffer: Buffer | Ring) -> Figure:
         >>> [axes.get_title() for axes in figure.axes]
         ['Episode returns', 'Episode lengths']
     """
-    check_scannable("plot", buffer)
+    check_scannable("plot", buffer, Buffer | Ring)
     prioritized = Metadata(buffer).prioritized
     count = 2 + prioritized
     figure = require("matplotlib.figure", "plot").Figure((3.6 * count, 3), layout="constrained")

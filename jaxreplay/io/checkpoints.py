@@ -1,4 +1,4 @@
-"""`save` and `load`, for buffers, rings, normalizers and the flashbax drop-in's states."""
+"""`save` and `load`, for buffers, rings, pools, normalizers and the flashbax drop-in's states."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def save(
     wait: bool = True,
     metadata: dict[str, Any] | None = None,
 ) -> Future[None] | None:
-    """Writes a buffer, ring or normalizer to a checkpoint that `load` can read.
+    """Writes a buffer, ring, pool or normalizer to a checkpoint that `load` can read.
 
     Saving over an earlier checkpoint writes only the data that has changed. If the process dies or
     the disk fills during the save, either the old or the new checkpoint is still complete. If
@@ -83,8 +83,8 @@ def save(
     Args:
         path: The checkpoint's folder, which is created if it does not exist. It may also be a
             string that starts with `gs://`, `s3://` or `file://`.
-        buffer: A `Buffer`, `Ring` or `Normalizer`, which may have been made under `vmap`. It may
-            also be a buffer state of flashbax, or of the drop-in for flashbax.
+        buffer: A `Buffer`, `Ring`, `Pool` or `Normalizer`, which may have been made under `vmap`.
+            It may also be a buffer state of flashbax, or of the drop-in for flashbax.
         wait: If true, `save` returns when the checkpoint is complete, and needs no second copy of
             the buffer. If false, `save` copies the buffer to the host's memory and returns, and a
             thread writes the copy. You may then change or donate the buffer at once.
@@ -144,7 +144,7 @@ def load(
     *,
     device: Device | None = None,
 ) -> Any:
-    """Reads a checkpoint that `save` wrote, and returns the buffer, ring or normalizer in it.
+    """Reads a checkpoint that `save` wrote, and returns the object that was saved.
 
     A loaded buffer behaves exactly as the saved buffer would have. An `Index` that was sampled
     before the save can still be used with the loaded buffer.
@@ -163,7 +163,7 @@ def load(
             the default is the sharding of `like`.
 
     Returns:
-        The saved `Buffer`, `Ring`, `Normalizer` or flashbax state.
+        The saved `Buffer`, `Ring`, `Pool`, `Normalizer` or flashbax state.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.

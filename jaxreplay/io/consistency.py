@@ -38,6 +38,7 @@ def check_options(empty: Store, streams: Table) -> None:
     for column, needed in [
         ("observations", metadata.has_episodes),
         ("starts", bool(metadata.starts)),
+        ("seen", metadata.rule is not None),
         ("alpha", metadata.prioritized),
     ]:
         if needed != (column in streams):
@@ -74,7 +75,7 @@ def check_table(
 
     Args:
         empty: The buffer or ring that the data is about to be loaded into.
-        table: Which kind of data to check: "items", "priorities", "observations" or "starts".
+        table: Which kind of data to check, such as "items" or "observations".
         parts: The JSON records of the files that one device saved for this kind of data.
         extent: How many entries of this kind each environment saved, and has room for.
         has_format_3: False if the checkpoint has format 1 or 2.

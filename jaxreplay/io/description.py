@@ -15,13 +15,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxreplay.aliases import PyTree
 from jaxreplay.io import structure
 from jaxreplay.io.structure import Json
-from jaxreplay.operations.making import init, init_ring
+from jaxreplay.operations.making import init, init_pool, init_ring
 from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.options.starts import settings_of
 from jaxreplay.statistics.normalizer import Normalizer
-from jaxreplay.storage import Buffer, Metadata, Partition, Ranked, Ring
+from jaxreplay.storage import Buffer, Metadata, Partition, Pool, Ranked, Ring, rule_named
 
-Saved: TypeAlias = Buffer | Ring | Normalizer
+Saved: TypeAlias = Buffer | Ring | Pool | Normalizer
 
 
 def per_env_array(value: Saved) -> jax.Array:
@@ -58,8 +58,8 @@ def sharding_of(value: Any) -> NamedSharding | None:
 def check_saveable(name: str, value: Any) -> None:
     if not isinstance(value, Saved):
         raise TypeError(
-            f"{name} must be a Buffer, Ring or Normalizer, or a state of the drop-in for flashbax, "
-            f"got {type(value).__name__}."
+            f"{name} must be a Buffer, Ring, Pool or Normalizer, or a state of the drop-in for "
+            f"flashbax, got {type(value).__name__}."
         )
 
 
@@ -68,7 +68,7 @@ def describe(name: str, value: Any) -> Json:
 
     The JSON has:
 
-    - the kind of object: buffer, ring or normalizer
+    - the kind of object: buffer, ring, pool or normalizer
     - its leading `vmap` axes
     - its options
     - the shapes and dtypes of its example
@@ -84,7 +84,7 @@ def describe(name: str, value: Any) -> Json:
             "options": {},
             "example": example,
         }
-    metadata, kind = Metadata(value), "buffer" if isinstance(value, Buffer) else "ring"
+    metadata, kind = Metadata(value), type(value).__name__.lower()
     options: Json = {
         "capacity": value.capacity,
         "num_envs": value.num_envs,
@@ -97,6 +97,9 @@ def describe(name: str, value: Any) -> Json:
             "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
             "starts": metadata.starts and settings_of(metadata.starts),
         }
+    elif isinstance(value, Pool):
+        del options["num_envs"]
+        options["evict"] = type(metadata.rule).__name__
     elif metadata.starts:
         options["starts"] = settings_of(metadata.starts)
     description = {
@@ -146,7 +149,14 @@ def allocate(description: Json, example: PyTree, device: Any) -> Any:
     for name, kind in [("frame_stack", FrameStack), ("starts", Starts)]:
         if options.get(name):
             options[name] = kind(**options[name])
-    makers: dict[str, Any] = {"buffer": init, "ring": init_ring, "normalizer": Normalizer.init}
+    if "evict" in options:
+        options["evict"] = rule_named(options["evict"])
+    makers: dict[str, Any] = {
+        "buffer": init,
+        "ring": init_ring,
+        "pool": init_pool,
+        "normalizer": Normalizer.init,
+    }
     make = functools.partial(makers[description["kind"]], example, **options)
     if not stack and description["kind"] != "normalizer":
         return make(device=device)

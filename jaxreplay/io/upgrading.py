@@ -18,13 +18,13 @@ from jaxreplay.io.description import check_saveable, sharding_of
 from jaxreplay.runtime.placement import is_pinned
 from jaxreplay.runtime.versions import copy_to
 from jaxreplay.statistics.normalizer import Normalizer
-from jaxreplay.storage import Buffer, Ring, Store, from_raw_state, has_layout_of
+from jaxreplay.storage import Buffer, Pool, Ring, Store, from_raw_state, has_layout_of
 
-Like = TypeVar("Like", bound=Buffer | Ring | Normalizer | FlashbaxState)
+Like = TypeVar("Like", bound=Buffer | Ring | Pool | Normalizer | FlashbaxState)
 
 
 def upgrade(state: Mapping[str, Any], *, like: Like) -> Like:
-    """Rebuilds a buffer, ring or normalizer from the raw arrays in an Orbax or Flax checkpoint.
+    """Rebuilds a buffer, ring, pool or normalizer from raw arrays in an Orbax or Flax checkpoint.
 
     The layout of a buffer's internal arrays depends on the jaxreplay release and on the platform
     (CPU, GPU or TPU). Orbax can restore a buffer directly only if the layout is unchanged, and
@@ -118,5 +118,5 @@ def _to_flax(store: Store) -> dict[str, Any]:
     return flax.serialization.to_state_dict(_array_fields(store))
 
 
-for _kind in (Buffer, Ring):
+for _kind in (Buffer, Ring, Pool):
     flax.serialization.register_serialization_state(_kind, _to_flax, _from_flax, override=True)

@@ -9,7 +9,7 @@ from jaxreplay.aliases import ArrayLike, PyTree
 from jaxreplay.operations.staging import Staged, reject_staged
 from jaxreplay.operations.steps import CheckedSteps, check_steps
 from jaxreplay.records import Items, Transition
-from jaxreplay.storage import AnyStore, Partition, Ring, check_store, compiled
+from jaxreplay.storage import AnyKind, AnyStore, Buffer, Partition, Ring, check_store, compiled
 from jaxreplay.views.items import check_count, read_oldest
 
 
@@ -55,7 +55,7 @@ def add(
         >>> jrp.stats(buffer).sizes.tolist()
         [1, 0, 1]
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     reject_staged(transition)
     return _add(
         buffer, check_steps(buffer, transition, mask, priority, has_time_axis=False), donate=donate
@@ -95,7 +95,7 @@ def extend(
         >>> sorted(set(jrp.sample(buffer, jax.random.key(0), 100).obs.tolist()))
         [6, 7, 8, 9]
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     if isinstance(transitions, Staged):
         transitions, mask = transitions.unpack(buffer.num_envs, mask)
     reject_staged(transitions)
@@ -103,18 +103,19 @@ def extend(
     return _extend(buffer, steps, donate=donate)
 
 
-def clear(buffer: AnyStore, *, donate: bool = False) -> AnyStore:
-    """Removes everything from a buffer or ring, and invalidates all previously sampled indices.
+def clear(buffer: AnyKind, *, donate: bool = False) -> AnyKind:
+    """Removes everything from a buffer, ring or pool, and invalidates all sampled indices.
 
     The next step that you add begins a new episode. The default priority of new transitions goes
-    back to 1. The event counts in `stats`, such as `overwritten`, are not reset.
+    back to 1. The event counts in `stats`, such as `overwritten`, are not reset. A pool
+    forgets the items that it has seen, so a `Reservoir` starts a new sample.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         donate: Whether to write in place, which makes the `buffer` you passed unusable. See `add`.
 
     Returns:
-        The empty buffer or ring.
+        The empty buffer, ring or pool.
 
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 1.0)

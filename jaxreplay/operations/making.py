@@ -1,4 +1,4 @@
-"""Creates an empty replay buffer, or an empty ring, which stores any pytree without episodes."""
+"""Creates an empty replay buffer, or an empty ring or pool, which store any pytree."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jaxreplay.checks.records import describe_example
 from jaxreplay.options import Prioritized, Starts
 from jaxreplay.options.frame_stack import FrameStack, stacked_leaves
 from jaxreplay.records import Transition
-from jaxreplay.storage import MAX_STEP, Buffer, Ring
+from jaxreplay.storage import MAX_STEP, Buffer, EvictionRule, Pool, Ring
 
 
 def init(
@@ -132,15 +132,69 @@ def init_ring(
         >>> jrp.peek(ring).data["value"].shape
         (128, 2)
     """
-    spec = arrays.describe("example", example)
-    if not jax.tree.leaves(spec):
-        raise ValueError(f"example must contain at least one array, got {example!r}.")
+    spec = _describe_item(example)
     num_envs, capacity_per_env = _check_capacity(capacity, num_envs)
     if starts is not None:
         starts = _without_episodes(starts)
         _check_starts(starts, None, capacity_per_env, num_envs or 1)
     priority = _check_prioritized(priority)
     return storage.empty(Ring, spec, num_envs, capacity_per_env, priority, device, starts=starts)
+
+
+def init_pool(
+    example: PyTree,
+    capacity: int,
+    *,
+    evict: EvictionRule,
+    priority: Prioritized | None = None,
+    device: Device | None = None,
+) -> Pool:
+    """Creates an empty pool, which stores any pytree and keeps items by a rule other than age.
+
+    A buffer or ring always removes its oldest data. Use a pool to keep a uniform sample of all that
+    was ever seen, or to keep the best items so far. Write to it with `insert`, and read from it
+    with `sample`, or with `draw` and `items`. A pool's items have no order in time, so functions
+    such as `add`, `pop` and `sequences` raise `TypeError`.
+
+    Args:
+        example: One item without a batch axis, which fixes the shapes and dtypes. It can be any
+            pytree of arrays or `jax.ShapeDtypeStruct`s.
+        capacity: The maximum number of items.
+        evict: The rule that decides which items a full pool keeps. `Reservoir()` keeps a uniform
+            sample, and `LowestScore()` keeps the items with the highest scores.
+        priority: A `Prioritized`, which makes items with higher priorities be sampled more often.
+            Priorities do not affect which items are kept.
+        device: The `jax.Device` to put the pool on. A pool cannot be sharded.
+
+    Returns:
+        An empty `Pool`.
+
+    Example:
+        >>> pool = jrp.init_pool({"action": 0}, capacity=100, evict=jrp.Reservoir())
+        >>> pool = jrp.insert(pool, {"action": jnp.arange(1000)}, jax.random.key(0))
+        >>> int(jrp.size(pool)), jrp.sample(pool, jax.random.key(1), 32).data["action"].shape
+        (100, (32,))
+    """
+    spec, capacity = _describe_item(example), scalars.whole_number("capacity", capacity)
+    if not isinstance(evict, EvictionRule):
+        raise TypeError(
+            f"evict must be Reservoir() or LowestScore(), with the parentheses, got {evict!r}."
+        )
+    if isinstance(device, jax.sharding.Sharding):
+        raise ValueError(
+            "A pool cannot be sharded, because its rule compares all of its items. Pass one "
+            "jax.Device, or give each device its own pool with jax.vmap or jax.shard_map."
+        )
+    return storage.empty(
+        Pool, spec, None, capacity, _check_prioritized(priority), device, rule=evict
+    )
+
+
+def _describe_item(example: PyTree) -> PyTree:
+    spec = arrays.describe("example", example)
+    if not jax.tree.leaves(spec):
+        raise ValueError(f"example must contain at least one array, got {example!r}.")
+    return spec
 
 
 def default_min_episode_length(obs: PyTree, frame_stack: FrameStack | None) -> int:

@@ -16,7 +16,7 @@ from jaxreplay.runtime.indexing import select
 from jaxreplay.runtime.jitting import jit
 from jaxreplay.sampling.draw import Request, check_request, compiled_draw
 from jaxreplay.sampling.shares import deal_rows
-from jaxreplay.storage import Buffer, Metadata, Ring, Store, check_store
+from jaxreplay.storage import Buffer, Metadata, Pool, Ring, Store, check_store
 from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import compiled_items
 from jaxreplay.views.sequences import PER_SEQUENCE
@@ -26,7 +26,7 @@ Read: TypeAlias = Batch | Sequence | Items | ItemSequence
 
 
 def sample_mixed(
-    buffers: tuple[Buffer | Ring, ...] | list[Any],
+    buffers: tuple[Buffer | Ring | Pool, ...] | list[Any],
     key: Key,
     batch_size: BatchSize,
     *,
@@ -114,7 +114,7 @@ def sample_mixed(
     def read(buffer: Store, drawn: Draw, horizon: Horizon) -> Read:
         if view is not None:
             return view(buffer, drawn)
-        if isinstance(buffer, Ring):
+        if not isinstance(buffer, Buffer):
             return compiled_items(buffer, drawn)
         return compiled_transitions(buffer, drawn, horizon)
 

@@ -11,9 +11,9 @@ from jaxreplay.aliases import FlashbaxState
 from jaxreplay.checks.records import is_flashbax_state
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.runtime.barriers import after, materialize
-from jaxreplay.storage import Buffer, Metadata, Partition, Ring, Store, check_store
+from jaxreplay.storage import Buffer, Metadata, Partition, Pool, Ring, Store, check_store
 
-Replay = TypeVar("Replay", bound=Buffer | Ring | FlashbaxState)
+Replay = TypeVar("Replay", bound=Buffer | Ring | Pool | FlashbaxState)
 Reads = TypeVar("Reads")
 
 

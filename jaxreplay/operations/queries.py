@@ -20,6 +20,7 @@ from jaxreplay.runtime.mapped import MappedAxis
 from jaxreplay.storage import (
     Buffer,
     Metadata,
+    Pool,
     Ranked,
     Ring,
     Store,
@@ -29,11 +30,11 @@ from jaxreplay.storage import (
 )
 
 
-def size(buffer: Buffer | Ring, *, axis_name: AxisName | None = None) -> jax.Array:
+def size(buffer: Buffer | Ring | Pool, *, axis_name: AxisName | None = None) -> jax.Array:
     """Returns the total number of transitions or items that a buffer or ring stores.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         axis_name: Inside `shard_map` or `vmap`, the name of the mapped axis. If you pass it, the
             result is summed over the buffers of all devices or `vmap` entries along that axis.
 
@@ -50,7 +51,7 @@ def size(buffer: Buffer | Ring, *, axis_name: AxisName | None = None) -> jax.Arr
 
 
 def can_sample(
-    buffer: Buffer | Ring,
+    buffer: Buffer | Ring | Pool,
     minimum: Scalar = 1,
     *,
     per_env: bool = False,
@@ -63,7 +64,7 @@ def can_sample(
     priority gives it a probability of 0.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         minimum: The number of stored transitions to require. It is a scalar and may be traced.
         per_env: Whether every environment must meet both conditions by itself. If the result is
             then true, sampling with `per_env=True` returns no invalid rows.
@@ -92,11 +93,11 @@ def can_sample(
     )
 
 
-def stats(buffer: Buffer | Ring) -> Stats:
+def stats(buffer: Buffer | Ring | Pool) -> Stats:
     """Returns each environment's size, and counts of events such as overwrites and rejected input.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
 
     Returns:
         A `Stats`. Its event counts cover the time since the buffer was created.

@@ -69,6 +69,11 @@ def resize(
         >>> jrp.peek(jrp.resize(buffer, num_envs=2)).data.obs.T.tolist()
         [[0, 1, 2], [3, 4, 5]]
     """
+    if isinstance(buffer, storage.Pool):
+        raise TypeError(
+            "resize keeps the newest data, but a pool's items have no order in time. Make a new "
+            "pool with init_pool, and insert the items that peek returns."
+        )
     storage.check_scannable("resize", buffer)
     if min_episode_length is not None and not isinstance(buffer, Buffer):
         raise ValueError("A ring has no episodes, so resize takes no min_episode_length for it.")

@@ -8,7 +8,7 @@ from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
 from jaxreplay.sampling.draw import Request, check_request, draw_requested
-from jaxreplay.storage import Buffer, Partition, Ring, Split, check_store, compiled
+from jaxreplay.storage import Buffer, Partition, Pool, Ring, Split, check_store, compiled
 from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import read_items
 from jaxreplay.views.transitions import read_transitions
@@ -33,7 +33,7 @@ def sample(
 ) -> Batch: ...
 @overload
 def sample(
-    buffer: Ring,
+    buffer: Ring | Pool,
     key: Key,
     batch_size: BatchSize,
     *,
@@ -46,7 +46,7 @@ def sample(
     axis_name: AxisName | None = None,
 ) -> Items: ...
 def sample(
-    buffer: Buffer | Ring,
+    buffer: Buffer | Ring | Pool,
     key: Key,
     batch_size: BatchSize,
     *,
@@ -63,11 +63,11 @@ def sample(
 ) -> Batch | Items:
     """Returns a random batch of transitions, sampled with replacement.
 
-    This is `draw` followed by `transitions`, or by `items` for a ring. If there is nothing to
-    sample, the batch is all zeros, with `valid=False` and `weight=0`.
+    This is `draw` followed by `transitions`, or by `items` for a ring or pool. If there is nothing
+    to sample, the batch is all zeros, with `valid=False` and `weight=0`.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         key: One PRNG key, from `jax.random.key` or `jax.random.PRNGKey`.
         batch_size: The number of transitions, or the shape of the batch. It is static.
         n_step: The number of steps to combine into each n-step transition. A transition has fewer
@@ -88,7 +88,7 @@ def sample(
             is divided. See `draw`.
 
     Returns:
-        A `Batch`, or `Items` for a ring. Every leaf has the shape `[batch_size, ...]`.
+        A `Batch`, or `Items` for a ring or pool. Every leaf has the shape `[batch_size, ...]`.
 
     Example:
         >>> step = jrp.Transition(jnp.zeros(3), 0, 1.0, False, False, jnp.ones(3))
@@ -108,9 +108,9 @@ def sample(
 
 @compiled(returns=Partition.BATCH, static=("shape",))
 def _sample(
-    store: Buffer | Ring, key: Key, shape: Shape, request: Request, horizon: Horizon
+    store: Buffer | Ring | Pool, key: Key, shape: Shape, request: Request, horizon: Horizon
 ) -> Batch | Items:
     drawn = draw_requested(store, key, shape, request)
-    if isinstance(store, Ring):
+    if not isinstance(store, Buffer):
         return read_items(store, drawn)
     return read_transitions(store, drawn, horizon)

@@ -102,7 +102,7 @@ def sample_sequences(
         >>> jrp.sample_sequences(buffer, jax.random.key(0), 2).obs.tolist()
         [[0, 0], [1, 1], [2, 2]]
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     starts = Metadata(buffer).starts
     if length is None and (starts is None or starts.episodes):
         raise ValueError(

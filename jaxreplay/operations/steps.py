@@ -12,7 +12,7 @@ from jaxreplay.checks.records import as_transition
 from jaxreplay.checks.repeats import RepeatChecker
 from jaxreplay.operations.gradients import GradientWarner
 from jaxreplay.records import Transition
-from jaxreplay.storage import Metadata, Store
+from jaxreplay.storage import Metadata, Store, check_prioritized
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MAX_CACHED_CHECKERS = 256
@@ -125,18 +125,20 @@ def check_steps(
 
 
 def check_priorities(store: Store, priority: Any, shape: Shape, one_for_each: str) -> AnyArray:
-    """Checks that the priorities have `shape`, and returns them as float32.
+    """Checks that `store` has priorities and that the new ones have `shape`. Returns float32s."""
+    check_prioritized(store, "set")
+    return check_float32("priority", priority, shape, one_for_each)
 
-    A finite float64 priority that is too large for float32 is clipped, so that it stays finite.
+
+def check_float32(name: str, values: Any, shape: Shape, one_for_each: str) -> AnyArray:
+    """Checks that priorities or scores have `shape`, and returns them as float32.
+
+    A finite float64 value that is too large for float32 is clipped, so that it stays finite.
     """
-    if not Metadata(store).prioritized:
-        raise ValueError(
-            "This buffer has no priorities to set. Make it with init(..., priority=Prioritized())."
-        )
-    array = arrays.real_array("priority", priority)
+    array = arrays.real_array(name, values)
     if array.shape != shape:
         raise ValueError(
-            f"priority has shape {array.shape}, expected {shape}: one for each {one_for_each}."
+            f"{name} has shape {array.shape}, expected {shape}: one for each {one_for_each}."
         )
     if array.dtype == np.float64:
         xp: Any = np if isinstance(array, np.ndarray) else jnp

@@ -9,7 +9,17 @@ from jaxreplay.checks.records import as_draw
 from jaxreplay.operations.gradients import GradientWarner
 from jaxreplay.operations.steps import check_priorities
 from jaxreplay.records import Draw, Index
-from jaxreplay.storage import AnyStore, Buffer, Metadata, Partition, Ring, check_store, compiled
+from jaxreplay.storage import (
+    AnyKind,
+    Buffer,
+    Metadata,
+    Partition,
+    Pool,
+    Ring,
+    RingOrPool,
+    check_store,
+    compiled,
+)
 
 _set_priorities = compiled(index=Partition.BATCH, priority=Partition.BATCH, returns=Partition.ENVS)(
     storage.set_priorities
@@ -26,8 +36,8 @@ _set_rewards = compiled(index=Partition.BATCH, reward=Partition.BATCH, returns=P
 
 
 def update_priorities(
-    buffer: AnyStore, index: Draw | Index, priority: ArrayLike, *, donate: bool = False
-) -> AnyStore:
+    buffer: AnyKind, index: Draw | Index, priority: ArrayLike, *, donate: bool = False
+) -> AnyKind:
     """Sets the priorities of stored transitions, typically to their latest TD errors.
 
     An index whose transition is no longer stored is ignored. If a transition appears more than
@@ -35,14 +45,14 @@ def update_priorities(
     counted in `stats(buffer).refused`.
 
     Args:
-        buffer: A buffer or ring that was made with `priority=Prioritized(...)`.
+        buffer: A buffer, ring or pool that was made with `priority=Prioritized(...)`.
         index: The transitions to update, as an `Index` such as `batch.index`, or as a `Draw`.
         priority: The new priorities, with the shape `index.shape`. Their absolute values are used,
             so you can pass signed TD errors.
         donate: Whether to write in place, which makes the `buffer` you passed unusable. See `add`.
 
     Returns:
-        The buffer or ring with the new priorities.
+        The buffer, ring or pool with the new priorities.
 
     Example:
         >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 0.0)
@@ -131,21 +141,23 @@ def update_rewards(
     return _set_rewards(buffer, index, reward, donate=donate)
 
 
-def update_items(ring: Ring, index: Draw | Index, data: PyTree, *, donate: bool = False) -> Ring:
-    """Overwrites the contents of items in a ring, without changing their order or priorities.
+def update_items(
+    ring: RingOrPool, index: Draw | Index, data: PyTree, *, donate: bool = False
+) -> RingOrPool:
+    """Overwrites the contents of items in a ring or pool, and changes nothing else about them.
 
     An index whose item is no longer stored is ignored. If an item appears more than once, its last
     occurrence in the flattened index wins, for every leaf.
 
     Args:
-        ring: A ring from `init_ring`. For a buffer, use `update_rewards` or `update_extras`.
+        ring: A ring or pool. For a buffer, use `update_rewards` or `update_extras`.
         index: The items to update, as a `Draw` or as an `Index` of any shape.
         data: The new values, with leaves of shape `[*index.shape, ...]`. A leaf that you leave out
             or set to None keeps its stored value.
         donate: Whether to write in place, which makes the `ring` you passed unusable. See `add`.
 
     Returns:
-        The ring with the new contents.
+        The ring or pool with the new contents.
 
     Example:
         >>> ring = jrp.add(jrp.init_ring({"board": 0, "value": 0.0}, 8), {"board": 7, "value": 0.0})
@@ -154,7 +166,7 @@ def update_items(ring: Ring, index: Draw | Index, data: PyTree, *, donate: bool 
         >>> jax.tree.map(lambda leaf: leaf.item(), jrp.items(ring, one).data)
         {'board': 7, 'value': 0.5}
     """
-    check_store(ring, Ring)
+    check_store(ring, Ring | Pool)
     index = as_draw(index).index
     leaves = _check_partial_update("data", data, Metadata(ring).spec, index)
     return _set_items(ring, index, leaves, donate=donate)

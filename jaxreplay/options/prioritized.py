@@ -8,7 +8,7 @@ from jaxreplay.aliases import Scalar
 
 
 class Prioritized(struct.PyTreeNode):
-    """The options of prioritized replay, which you pass to `init` or `init_ring` as `priority`.
+    """The options of prioritized replay, the `priority` of `init`, `init_ring` or `init_pool`.
 
     A transition is sampled with a probability that is proportional to its scaled priority,
     `max(abs(priority) + epsilon, floor) ** alpha`.

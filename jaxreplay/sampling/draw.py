@@ -14,11 +14,21 @@ from jaxreplay.records import Draw
 from jaxreplay.sampling.proportional import draw_proportional
 from jaxreplay.sampling.split import check_split
 from jaxreplay.sampling.uniform import Candidates, draw_uniform
-from jaxreplay.storage import Buffer, Metadata, Partition, Ring, Split, Store, check_store, compiled
+from jaxreplay.storage import (
+    Buffer,
+    Metadata,
+    Partition,
+    Pool,
+    Ring,
+    Split,
+    Store,
+    check_store,
+    compiled,
+)
 
 
 def draw(
-    buffer: Buffer | Ring,
+    buffer: Buffer | Ring | Pool,
     key: Key,
     batch_size: BatchSize,
     *,
@@ -45,7 +55,7 @@ def draw(
     are drawn. If there is nothing to draw, every row has `valid=False`.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         key: One PRNG key, from `jax.random.key` or `jax.random.PRNGKey`.
         batch_size: The number of transitions, or the shape of the batch. For example, `(5, 256)`
             gives each of an ensemble's 5 members its own batch of 256. It is static.
@@ -117,6 +127,8 @@ def check_request(
         scalars.switch("per_env", per_env),
         axis_name,
     )
+    if newest is not None and isinstance(store, Pool):
+        raise ValueError("newest= needs an order in time, which a pool's items do not have.")
     if request.per_env:
         envs = (store.num_envs or 1) * Metadata(store).shard_axis(axis_name).size
         if scalars.last_axis(shape) % envs:

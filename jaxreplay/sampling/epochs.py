@@ -14,11 +14,21 @@ from jaxreplay.runtime import shuffle
 from jaxreplay.runtime.random_bits import resample
 from jaxreplay.sampling.split import check_split
 from jaxreplay.sampling.uniform import Candidates
-from jaxreplay.storage import Buffer, Metadata, Partition, Ring, Split, Store, check_store, compiled
+from jaxreplay.storage import (
+    Buffer,
+    Metadata,
+    Partition,
+    Pool,
+    Ring,
+    Split,
+    Store,
+    check_store,
+    compiled,
+)
 
 
 def draw_epoch(
-    buffer: Buffer | Ring,
+    buffer: Buffer | Ring | Pool,
     key: Key,
     i: Integer,
     batch_size: BatchSize,
@@ -37,7 +47,7 @@ def draw_epoch(
     epoch, or some transitions may be visited twice and others not at all.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         key: One PRNG key, which determines the order. Use the same key for all batches of an epoch,
             and a new key for the next epoch.
         i: The number of the batch, from 0 to `num_batches(...) - 1`. It may be traced.
@@ -72,7 +82,7 @@ def draw_epoch(
 
 
 def num_batches(
-    buffer: Buffer | Ring,
+    buffer: Buffer | Ring | Pool,
     batch_size: BatchSize,
     *,
     split: Split | None = None,
@@ -84,7 +94,7 @@ def num_batches(
     loop compiles only once, even as the buffer fills.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         batch_size: The `batch_size` that you pass to `draw_epoch`. If it is a shape, only the last
             axis matters, because each member of an ensemble goes through the whole buffer.
         split: If given, only this side of a `validation_split` is counted.

@@ -47,7 +47,7 @@ def shift(
         >>> jrp.transitions(buffer, jrp.shift(buffer, second, steps, clip=True)).obs.tolist()
         [0, 0, 3, 3]
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     index, steps = as_draw(index).index, _check_steps(steps)
     sizes = zip(index.shape, steps.shape, strict=False)
     compatible = len(index.shape) == steps.ndim and all(a == b or 1 in (a, b) for a, b in sizes)

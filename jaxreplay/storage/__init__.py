@@ -1,18 +1,20 @@
-"""The storage layer, which is the only code that reads or writes the fields of a buffer or ring.
+"""The storage layer, which is the only code that reads or writes the fields of a store.
 
 Other layers import only the names in this file. Four words are used throughout the layer:
 
-- A *store* is a `Buffer` or a `Ring`.
+- A *store* is a `Buffer`, a `Ring` or a `Pool`.
 - A *stream* is one environment's transitions, in the order in which they were added.
 - A *slot* is a position in an environment's circular array.
 - A *rank* is a transition's position among those stored in its environment. The oldest has rank 0.
 
 `parts/` defines the pytrees that make up a store. `layout/` decides how their arrays are shaped on
-each platform. `saving/` converts a store to and from checkpoints.
+each platform. `eviction/` has the rules of pools. `saving/` converts a store to and from
+checkpoints.
 """
 
-# For any function that takes a buffer or ring
-from jaxreplay.storage.store import AnyStore, Buffer, Ring, Store, check_store
+# For any function that takes a store
+from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_prioritized, check_store
+from jaxreplay.storage.store import AnyKind, AnyStore, RingOrPool
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import compiled
 from jaxreplay.runtime.placement import Partition
@@ -30,6 +32,13 @@ from jaxreplay.storage.layout.packing import stored_dtype
 from jaxreplay.storage.appending import append, enqueue
 from jaxreplay.storage.changing import clear, remove_after_reading
 from jaxreplay.storage.changing import set_extras, set_items, set_priorities, set_rewards
+
+# For pools
+from jaxreplay.storage.eviction.rule import EvictionRule, rule_named
+from jaxreplay.storage.eviction.lowest_score import LowestScore
+from jaxreplay.storage.eviction.reservoir import Reservoir
+from jaxreplay.storage.inserting import NewItems, insert
+from jaxreplay.storage.changing import set_scores
 
 # For the flashbax drop-in, whose states are plain arrays
 from jaxreplay.storage.parts.heap import Heap

@@ -1,4 +1,4 @@
-"""Allocates the arrays of an empty buffer or ring."""
+"""Allocates the arrays of an empty buffer, ring or pool."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks.scalars import INT32_MAX
 from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.runtime.placement import check_device, make_on, platform_of
+from jaxreplay.storage.eviction.rule import EvictionRule
 from jaxreplay.storage.layout import fingerprint
 from jaxreplay.storage.layout.platforms import Layout, tree_size_for
 from jaxreplay.storage.parts.columns import Columns
@@ -17,14 +18,16 @@ from jaxreplay.storage.parts.counts import Counts
 from jaxreplay.storage.parts.float_headers import FloatHeaders
 from jaxreplay.storage.parts.headers import Headers
 from jaxreplay.storage.parts.observations import Observations, readable_slots_for, slots_for
+from jaxreplay.storage.parts.occupancy import Occupancy
 from jaxreplay.storage.parts.priorities import Priorities
+from jaxreplay.storage.parts.score_tree import ScoreTree
 from jaxreplay.storage.parts.start_queue import StartQueue
 from jaxreplay.storage.parts.streams import Streams
-from jaxreplay.storage.store import AnyStore, Buffer
+from jaxreplay.storage.store import AnyKind, Buffer
 
 
 def empty(
-    kind: type[AnyStore],
+    kind: type[AnyKind],
     spec: PyTree,
     num_envs: int | None,
     capacity_per_env: int,
@@ -34,11 +37,12 @@ def empty(
     frame_stack: FrameStack | None = None,
     starts: Starts | None = None,
     differentiable: bool = False,
-) -> AnyStore:
-    """Returns an empty `Buffer` or `Ring`, as `kind` says, from arguments that are already checked.
+    rule: EvictionRule | None = None,
+) -> AnyKind:
+    """Returns an empty store of the class `kind`, from arguments that are already checked.
 
-    `spec` gives the shapes and dtypes of one transition or item. A ring has no episodes, so
-    `min_episode_length`, `frame_stack` and `differentiable` apply only to a buffer.
+    `spec` gives the shapes and dtypes of one transition or item. `min_episode_length`,
+    `frame_stack` and `differentiable` apply only to a buffer, and `rule` only to a pool.
     """
     all_envs, readable = num_envs or 1, readable_slots_for(capacity_per_env, min_episode_length)
     has_episodes = issubclass(kind, Buffer)
@@ -59,10 +63,10 @@ def empty(
         slots = slots_for(readable, frame_stack) + 1
         check_addressable(slots, "{:,} observation slots", ", or raise min_episode_length")
     check_addressable(capacity_per_env + 1, "{:,} slots")
-    if priority is not None:
-        check_addressable(
-            tree_size_for(capacity_per_env, layout.fan_out)[0], "a priority tree of {:,} leaves"
-        )
+    scored = rule is not None and rule.needs_scores
+    if has_tree := priority is not None or scored:
+        tree = f"a {'score' if priority is None else 'priority'} tree of {{:,}} leaves"
+        check_addressable(tree_size_for(capacity_per_env, layout.fan_out)[0], tree)
     options: tuple[Any, ...] = (readable, frame_stack, starts) if has_episodes else ()
     if starts and not has_episodes:
         options = (starts,)
@@ -73,11 +77,11 @@ def empty(
         options += ("discount",)
     if differentiable:
         options += ("differentiable",)
-    layout_key = fingerprint.make(
-        layout, spec, all_envs, capacity_per_env, priority is not None, options
-    )
+    if rule is not None:
+        options += (type(rule).__name__, priority is not None)
+    layout_key = fingerprint.make(layout, spec, all_envs, capacity_per_env, has_tree, options)
 
-    def one_shard(priority: Prioritized | None) -> AnyStore:
+    def one_shard(priority: Prioritized | None) -> AnyKind:
         first_env = jax.lax.axis_index(shards.axis_name) * envs if shards else None
         streams = functools.partial(Streams.empty, envs, capacity_per_env, first_env)
         columns = functools.partial(
@@ -102,6 +106,12 @@ def empty(
             }
         else:
             parts["_items"] = columns(spec)
+        if rule is not None:
+            parts |= {
+                "_streams": Occupancy.unoccupied(capacity_per_env, layout),
+                "_scores": ScoreTree.empty(1, capacity_per_env, layout) if scored else None,
+                "_rule": rule,
+            }
         return kind(**parts, _has_env_axis=num_envs is not None, _shards=shards)
 
     return make_on(device, one_shard, priority)

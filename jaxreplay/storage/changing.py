@@ -15,15 +15,16 @@ from jaxreplay.runtime.indexing import last_of_each
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import Counts
+from jaxreplay.storage.parts.score_tree import as_stored
 from jaxreplay.storage.parts.streams import Slots
-from jaxreplay.storage.store import AnyStore, Buffer, Ring, Store
+from jaxreplay.storage.store import AnyKind, Buffer, Pool, Ring, RingOrPool, Store
 
 # A list with a new value for each leaf of a pytree, in `jax.tree.leaves` order. None means that the
 # leaf keeps its stored value.
 _SomeLeaves: TypeAlias = list[jax.Array | None]
 
 
-def set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnyStore:
+def set_priorities(store: AnyKind, index: Index, priority: jax.Array) -> AnyKind:
     """Sets the priorities of the transitions at `index`.
 
     A NaN or infinite priority is skipped, and is added to the `refused` count in `stats`.
@@ -31,20 +32,31 @@ def set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnySto
     assert store._priorities is not None
     priority, axis = jax.lax.stop_gradient(priority), Metadata(store).shard_axis()
     (env, slot, _, valid), finite = store._streams.locate(index), jnp.isfinite(priority)
-    return store.replace(
+    return _after_locating(store, valid).replace(
         _priorities=store._priorities.update(Slots(slot, valid & finite, env), priority, axis),
         _counts=_count_rejected(store, index, valid & ~finite),
     )
 
 
+def set_scores(pool: Pool, index: Index, score: jax.Array) -> Pool:
+    """Sets the scores at `index`. NaN is rejected. If an index is repeated, its last score wins."""
+    assert pool._scores is not None
+    (env, slot, _, valid), is_nan = pool._streams.locate(index), jnp.isnan(score)
+    slot = last_of_each(jnp.where(valid & ~is_nan, slot, -1))
+    return _after_locating(pool, valid).replace(
+        _scores=pool._scores.set(Slots(slot, slot >= 0, env), as_stored(score), distinct=True),
+        _counts=_count_rejected(pool, index, valid & is_nan),
+    )
+
+
 def set_extras(buffer: Buffer, index: Index, leaves: _SomeLeaves) -> Buffer:
-    extras, counts = _set_leaves(buffer, buffer._extras, index, leaves)
-    return buffer.replace(_extras=extras, _counts=counts)
+    buffer, extras = _set_leaves(buffer, buffer._extras, index, leaves)
+    return buffer.replace(_extras=extras)
 
 
-def set_items(ring: Ring, index: Index, leaves: _SomeLeaves) -> Ring:
-    items, counts = _set_leaves(ring, ring._items, index, leaves)
-    return ring.replace(_items=items, _counts=counts)
+def set_items(store: RingOrPool, index: Index, leaves: _SomeLeaves) -> RingOrPool:
+    store, items = _set_leaves(store, store._items, index, leaves)
+    return store.replace(_items=items)
 
 
 def set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
@@ -80,10 +92,12 @@ def remove_after_reading(ring: Ring, oldest: Items, max_count: int) -> tuple[Rin
     return ring, oldest
 
 
-def clear(store: AnyStore) -> AnyStore:
-    """Returns the buffer or ring marked as empty. The old data is not erased from its arrays."""
+def clear(store: AnyKind) -> AnyKind:
+    """Returns the store marked as empty. The old data is not erased from its arrays."""
     if isinstance(store, Buffer):
         store = store.replace(_episode_steps=jnp.zeros_like(store._episode_steps))
+    if isinstance(store, Pool):
+        store = store.replace(_scores=store._scores and store._scores.cleared())
     return store.replace(
         _streams=store._streams.cleared(),
         _starts=store._starts and store._starts.cleared(),
@@ -92,11 +106,11 @@ def clear(store: AnyStore) -> AnyStore:
 
 
 def _set_leaves(
-    store: Store, columns: Columns, index: Index, leaves: _SomeLeaves
-) -> tuple[Columns, Counts]:
+    store: AnyKind, columns: Columns, index: Index, leaves: _SomeLeaves
+) -> tuple[AnyKind, Columns]:
     """Overwrites stored extras or items at `index` with the new values in `leaves`.
 
-    Returns the updated `columns` (the stored arrays), and the counters for `stats`. A
+    Returns `store` with new counters for `stats`, and the updated `columns` (the stored arrays). A
     write is rejected if its value does not fit the stored dtype.
     """
     env, slot, _, valid = store._streams.locate(index)
@@ -105,7 +119,19 @@ def _set_leaves(
     fits = rows_that_fit(leaves, specs, index.shape)
     address = last_of_each(columns.write_address(Slots(slot, valid & fits, env)))
     written = columns.write_at(address, jax.tree.unflatten(structure, cast(leaves, specs)))
-    return written, _count_rejected(store, index, valid & ~fits)
+    counts = _count_rejected(store, index, valid & ~fits)
+    return _after_locating(store, valid).replace(_counts=counts), written
+
+
+def _after_locating(store: AnyKind, valid: jax.Array) -> AnyKind:
+    """Returns `store` unchanged, but makes a pool's next insert wait until `valid` is computed.
+
+    A pool reads a large array to find out which indices are stale, and `insert` writes to that
+    array. Without the wait, XLA would copy the array to keep its old values for the read.
+    """
+    if not isinstance(store, Pool):
+        return store
+    return store.replace(_streams=store._streams.replace(size=after(store._streams.size, valid)))
 
 
 def _count_rejected(store: Store, index: Index, rejected: jax.Array) -> Counts:

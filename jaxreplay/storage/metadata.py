@@ -9,6 +9,7 @@ from jaxreplay.options import FrameStack, Starts
 from jaxreplay.records import Transition
 from jaxreplay.runtime.mapped import MappedAxis
 from jaxreplay.runtime.placement import Shards
+from jaxreplay.storage.eviction.rule import EvictionRule
 from jaxreplay.storage.parts.float_headers import FloatHeaders
 from jaxreplay.storage.parts.observations import min_episode_length_for
 
@@ -21,7 +22,9 @@ class Metadata:
 
     def __init__(self, store: Any) -> None:
         self._store = store
-        self.has_episodes = hasattr(store, "_rows")  # true for a `Buffer`, false for a `Ring`
+        self.has_episodes = hasattr(store, "_rows")  # true only for a `Buffer`
+        self.rule: EvictionRule | None = getattr(store, "_rule", None)  # None unless it is a `Pool`
+        self.scored = self.rule is not None and self.rule.needs_scores
         self.differentiable = self.has_episodes and isinstance(store._rows, FloatHeaders)
         self.prioritized = store._priorities is not None
         self.capacity_per_env: int = store._streams.capacity_per_env
@@ -33,7 +36,7 @@ class Metadata:
 
     @property
     def spec(self) -> PyTree:
-        """The shapes and dtypes of one stored `Transition`, or of one entry of a `Ring`."""
+        """The shapes and dtypes of one stored `Transition`, or of one item of a ring or pool."""
         store = self._store
         if not self.has_episodes:
             return store._items.spec

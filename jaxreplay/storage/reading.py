@@ -15,12 +15,17 @@ from typing_extensions import Self
 
 from jaxreplay.aliases import ArrayOrNone, PyTree
 from jaxreplay.records import Draw, Index, Transition
-from jaxreplay.runtime.barriers import after, materialize_on_accelerator, materialize_on_cpu
+from jaxreplay.runtime.barriers import (
+    after,
+    materialize,
+    materialize_on_accelerator,
+    materialize_on_cpu,
+)
 from jaxreplay.runtime.indexing import wrap_backward, wrap_forward
 from jaxreplay.runtime.mapped import vary_with
 from jaxreplay.storage.parts.counts import Counts
 from jaxreplay.storage.parts.headers import Header
-from jaxreplay.storage.store import Buffer, Ring, Store
+from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 
 # For up to this many consecutive steps, `Cursor.window` lets XLA repeat the lookup of a
 # transition's position at each step. For more steps, it forces a CPU to do the lookup once.
@@ -168,6 +173,13 @@ class Cursor:
         scaled_priority = materialize_on_accelerator(scaled_priority)
         return jnp.where(self.valid, priorities.priority_of(scaled_priority), 0)
 
+    def score(self) -> jax.Array:
+        """Returns each item's score, in a pool that has scores."""
+        score = self._store._scores.get(self._env, jnp.where(self.valid, self._slot, 0))
+        # `materialize` makes the read happen once, now. Otherwise XLA may repeat it after a later
+        # write, and copy all scores to keep their old values.
+        return jnp.where(self.valid, materialize(score), 0)
+
     def header(self) -> Header:
         """Returns each transition's small fields, such as its reward and flags.
 
@@ -236,7 +248,7 @@ class Cursor:
     def as_added(self) -> PyTree:
         """Returns the data in the form in which it was added, so frames are not stacked."""
         store, env, slot = self._store, self._env, self._slot
-        if isinstance(store, Ring):
+        if not isinstance(store, Buffer):
             return store._items.read(env, slot, self._fused)
         header, frames = self.header(), store._observations.frames
         obs, next_obs = (
@@ -314,15 +326,18 @@ def priority_sums(store: Store) -> jax.Array | None:
     return store._priorities.tree.top if store._priorities else None
 
 
-def large_arrays(store: Buffer | Ring) -> dict[str, PyTree]:
+def large_arrays(store: Buffer | Ring | Pool) -> dict[str, PyTree]:
     """Returns the arrays whose size grows with capacity, keyed by labels for messages to users."""
     priorities = store._priorities
-    shared = {
+    shared: dict[str, PyTree] = {
         "priority tree": priorities and priorities.tree.levels,
         "priorities of starts": priorities and jax.tree.leaves(priorities.gate),
         "starts": store._starts and jax.tree.leaves(store._starts.slots),
     }
-    if isinstance(store, Ring):
+    if isinstance(store, Pool):
+        shared["scores"] = store._scores and store._scores.levels
+        shared["generations"] = store._streams.writes.items
+    if not isinstance(store, Buffer):
         return {"items": store._items.items, **shared}
     return {
         "obs": store._observations.frames.items,

@@ -25,7 +25,7 @@ _CHUNK_BYTES = 4 * 2**20
 _MAX_CHUNK_LENGTH = 2**16
 
 
-def check_scannable(name: str, store: Any, kind: type[Store] = Store) -> None:
+def check_scannable(name: str, store: Any, kind: Any = Store) -> None:
     """Raises an error unless this process can read all of `store`. `name` is the caller's name."""
     if isinstance(store, Store):
         if any(map(is_traced, jax.tree.leaves(store))):

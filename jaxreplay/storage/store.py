@@ -1,4 +1,4 @@
-"""Defines `Buffer` and `Ring`, and the `compiled` decorator for functions that take either one.
+"""Defines `Buffer`, `Ring` and `Pool`, and the `compiled` decorator for functions that take one.
 
 Every array in a buffer or ring is ordered by environment along axis 0. When the arrays are sharded
 along that axis, each device's share is therefore a complete buffer or ring with fewer environments.
@@ -26,19 +26,22 @@ from jaxreplay.runtime.placement import (
     move_beside,
     was_donated,
 )
+from jaxreplay.storage.eviction.rule import EvictionRule
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import Counts
 from jaxreplay.storage.parts.float_headers import FloatHeaders
 from jaxreplay.storage.parts.headers import Headers
 from jaxreplay.storage.parts.observations import Observations
+from jaxreplay.storage.parts.occupancy import Occupancy
 from jaxreplay.storage.parts.priorities import Priorities
+from jaxreplay.storage.parts.score_tree import ScoreTree
 from jaxreplay.storage.parts.start_queue import StartQueue
 from jaxreplay.storage.parts.streams import Streams
 from jaxreplay.storage.summary import summarize
 
 
 class Store(struct.PyTreeNode, repr=False):
-    """The base class of `Buffer` and `Ring`, with the fields that both have."""
+    """The base class of `Buffer`, `Ring` and `Pool`, with the fields that they all have."""
 
     _streams: Streams
     _counts: Counts
@@ -151,12 +154,37 @@ class Ring(Store, repr=False):
     _items: Columns
 
 
+class Pool(Store, repr=False):
+    """A collection of arbitrary pytrees, in which a rule other than age decides which ones stay.
+
+    Create a pool with `init_pool`, and write to it with `insert`. Like a `Buffer`, a pool is an
+    immutable pytree, and works with `sample`. Its items have no order in time. Only the attribute
+    below is public.
+
+    Attributes:
+        capacity: The maximum number of items.
+
+    Example:
+        >>> pool = jrp.init_pool(0, capacity=2, evict=jrp.LowestScore())
+        >>> jrp.peek(jrp.insert(pool, jnp.array([7, 8, 9]), score=[3, 1, 2])).data.tolist()
+        [7, 9]
+    """
+
+    _streams: Occupancy
+    _items: Columns
+    _scores: ScoreTree | None
+    _rule: EvictionRule = struct.field(pytree_node=False)
+
+
 Result = TypeVar("Result")
 AnyStore = TypeVar("AnyStore", Buffer, Ring)
+AnyKind = TypeVar("AnyKind", Buffer, Ring, Pool)
+RingOrPool = TypeVar("RingOrPool", Ring, Pool)
+_MAKERS = {Buffer: "init", Ring: "init_ring", Pool: "init_pool"}
 
 
-def check_store(value: Any, kind: type[Store] = Store) -> None:
-    """Raises an error unless `value` is a usable instance of `kind`, such as `Buffer` or `Ring`.
+def check_store(value: Any, kind: Any = Store) -> None:
+    """Raises an error unless `value` is a usable instance of `kind`, such as `Buffer | Ring`.
 
     A buffer is not usable in two cases:
 
@@ -164,10 +192,15 @@ def check_store(value: Any, kind: type[Store] = Store) -> None:
     - It is a batch of buffers from `vmap`, used outside `vmap`.
     """
     if not isinstance(value, kind):
-        name = "ring" if kind is Ring else "buffer"
-        made = {Buffer: "a Buffer from jaxreplay.init", Ring: "a Ring from jaxreplay.init_ring"}
-        expected = " or ".join(text for each, text in made.items() if issubclass(each, kind))
+        allowed = [each for each in _MAKERS if issubclass(each, kind)]
+        name = allowed[0].__name__.lower()
+        expected = " or ".join(f"a {x.__name__} from jaxreplay.{_MAKERS[x]}" for x in allowed)
         hint = "" if isinstance(value, Store) else f" The {name} is the first argument."
+        if isinstance(value, Pool):
+            hint = (
+                " This function needs an order in time, which a pool's items do not have. Write to "
+                "a pool with insert, and read from it with sample, items or peek."
+            )
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
     check_not_donated(value)
     if vmapped := value._streams.size.shape[:-1]:
@@ -178,11 +211,21 @@ def check_store(value: Any, kind: type[Store] = Store) -> None:
 
 def check_not_donated(store: Store) -> None:
     if was_donated(store._streams.size):
-        name = type(store).__name__.lower()
+        name, write = type(store).__name__.lower(), "insert" if isinstance(store, Pool) else "add"
         raise RuntimeError(
             f"This {name} was donated to an earlier call, by donate=True or by jax.jit, so its "
             f"arrays have been deleted. Assign that call's result and use the result from then on: "
-            f"{name} = jaxreplay.add({name}, ..., donate=True)."
+            f"{name} = jaxreplay.{write}({name}, ..., donate=True)."
+        )
+
+
+def check_prioritized(store: Store, verb: str) -> None:
+    """Raises ValueError if `store` has no priorities. `verb` is "read" or "set"."""
+    if store._priorities is None:
+        name, maker = type(store).__name__.lower(), _MAKERS[type(store)]
+        raise ValueError(
+            f"This {name} has no priorities to {verb}. Make it with "
+            f"{maker}(..., priority=Prioritized())."
         )
 
 

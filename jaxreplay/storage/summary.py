@@ -36,10 +36,11 @@ def summarize(store: Any) -> str:
     heading = [
         f"a stack of shape {vmapped}" * bool(vmapped),
         f"{_stored(sizes)} of {store.capacity * math.prod(vmapped):,} {unit}",
-        f"{envs:,} environment{'s' * (envs != 1)}",
+        f"{envs:,} environment{'s' * (envs != 1)}" * (metadata.rule is None),
         format_bytes(size_of(store)),
     ]
     options: list[Any] = [
+        metadata.rule and str(metadata.rule),
         metadata.prioritized and "priorities",
         metadata.frame_stack and f"stacks of {metadata.frame_stack.size} frames",
         metadata.starts and str(metadata.starts),

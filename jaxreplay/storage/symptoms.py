@@ -43,6 +43,8 @@ def read_counters(store: Any) -> Counters:
     events = dict(zip(EVENTS, np.moveaxis(high << 32 | low, -1, 0), strict=True))
     # The oldest transition has moved on by one position for each transition that was removed.
     added = completed_passes(lap) * streams.capacity_per_env + tail + size
+    if Metadata(store).rule is not None:
+        added = np.asarray(streams.seen_high, np.int64) << 32 | np.asarray(streams.seen_low)
     return Counters(added=added, **events)
 
 

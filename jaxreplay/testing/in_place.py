@@ -11,7 +11,7 @@ from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.checks.records import is_flashbax_state
 from jaxreplay.runtime.versions import shape_and_dtype, used_arguments
-from jaxreplay.storage import Buffer, Ring, large_arrays
+from jaxreplay.storage import Buffer, Pool, Ring, large_arrays
 from jaxreplay.testing.hlo import find_copies
 
 _NO_DONATION = (
@@ -135,9 +135,9 @@ def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
 def _large_arrays(node: Any) -> dict[str, PyTree]:
     """Returns the arrays in `node` whose size grows with the capacity, as a dict keyed by name.
 
-    The dict is empty unless `node` is a buffer, a ring or a flashbax buffer state.
+    The dict is empty unless `node` is a buffer, a ring, a pool or a flashbax buffer state.
     """
-    if isinstance(node, Buffer | Ring):
+    if isinstance(node, Buffer | Ring | Pool):
         return large_arrays(node)
     if not is_flashbax_state(node):
         return {}

@@ -35,8 +35,8 @@ def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Hor
     most, n_step = scalars.horizon(n_step, max_n_step)
     if not isinstance(store, Buffer) and (most > 1 or n_step is not None or gamma is not None):
         raise ValueError(
-            "A ring has no rewards or episodes, so n_step, max_n_step and gamma do not apply. "
-            "Leave them out, or store transitions in a buffer from init."
+            f"A {type(store).__name__.lower()} has no rewards or episodes, so n_step, max_n_step "
+            f"and gamma do not apply. Leave them out, or store transitions in a buffer from init."
         )
     if gamma is not None:
         gamma = scalars.scalar("gamma", gamma, maximum=1)

@@ -16,6 +16,7 @@ from jaxreplay.storage import (
     Cursor,
     Metadata,
     Partition,
+    Pool,
     Ranked,
     Ring,
     Store,
@@ -24,14 +25,14 @@ from jaxreplay.storage import (
 )
 
 
-def items(buffer: Buffer | Ring, index: Draw | Index) -> Items:
+def items(buffer: Buffer | Ring | Pool, index: Draw | Index) -> Items:
     """Reads the items or transitions at `index`, exactly as they were added.
 
-    This is the usual way to read from a ring. For a buffer, each item is a one-step `Transition`
-    whose observations are single frames, even if the buffer has a frame stack.
+    This is the usual way to read from a ring or pool. For a buffer, each item is a one-step
+    `Transition` whose observations are single frames, even if the buffer has a frame stack.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         index: A `Draw` or an `Index`, of any shape. A `Draw`'s weights and probabilities are copied
             to the result.
 
@@ -48,13 +49,14 @@ def items(buffer: Buffer | Ring, index: Draw | Index) -> Items:
     return compiled_items(buffer, as_draw(index))
 
 
-def peek(buffer: Buffer | Ring, count: int | None = None, *, skip: Integer = 0) -> Items:
+def peek(buffer: Buffer | Ring | Pool, count: int | None = None, *, skip: Integer = 0) -> Items:
     """Reads each environment's oldest items or transitions in order, without removing them.
 
     The result's `data` has the layout that `extend` takes, so you can add it to another buffer.
+    A pool's items have no order in time, so for a pool `peek` lists them in an arbitrary order.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
+        buffer: A buffer, ring or pool.
         count: The number of items to read from each environment. It is static. The default is the
             capacity per environment, which reads everything.
         skip: The number of oldest items to skip, for reading a large buffer in parts. It may be

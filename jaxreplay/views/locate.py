@@ -34,7 +34,7 @@ def locate(buffer: Buffer | Ring, index: Draw | Index) -> Location:
         >>> where.age.tolist(), where.finished.tolist()
         ([5, 4, 3, 2, 1, 0], [True, True, True, True, False, False])
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     return _locate(buffer, as_draw(index).index)
 
 

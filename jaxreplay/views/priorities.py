@@ -9,16 +9,17 @@ from jaxreplay.records import Draw, Index
 from jaxreplay.storage import (
     Buffer,
     Cursor,
-    Metadata,
     Partition,
+    Pool,
     Ring,
     Store,
+    check_prioritized,
     check_store,
     compiled,
 )
 
 
-def priorities(buffer: Buffer | Ring, index: Draw | Index) -> jax.Array:
+def priorities(buffer: Buffer | Ring | Pool, index: Draw | Index) -> jax.Array:
     """Returns the current priorities of the transitions at `index`.
 
     The buffer stores only the scaled priority, `max(abs(priority) + epsilon, floor) ** alpha`. This
@@ -28,7 +29,7 @@ def priorities(buffer: Buffer | Ring, index: Draw | Index) -> jax.Array:
     `update_priorities` leaves the sampling probabilities unchanged.
 
     Args:
-        buffer: A buffer or ring that was made with `priority=Prioritized(...)`.
+        buffer: A buffer, ring or pool that was made with `priority=Prioritized(...)`.
         index: A `Draw` or an `Index`, of any shape.
 
     Returns:
@@ -41,10 +42,7 @@ def priorities(buffer: Buffer | Ring, index: Draw | Index) -> jax.Array:
         [4.0, 9.0, 0.0]
     """
     check_store(buffer)
-    if not Metadata(buffer).prioritized:
-        raise ValueError(
-            "This buffer has no priorities to read. Make it with init(..., priority=Prioritized())."
-        )
+    check_prioritized(buffer, "read")
     return _priorities(buffer, as_draw(index).index)
 
 

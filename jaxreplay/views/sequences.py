@@ -80,7 +80,7 @@ def sequences(
         >>> jrp.sequences(buffer, first, 3, cross_episodes=True).is_first.tolist()
         [True, False, True]
     """
-    check_store(buffer)
+    check_store(buffer, Buffer | Ring)
     drawn, length = as_draw(index), scalars.whole_number("length", length)
     burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
     if burn_in + length > MAX_STEP:

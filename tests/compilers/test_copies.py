@@ -18,6 +18,7 @@ from tests.operations.test_in_place import (
     STACKED,
     prepare,
 )
+from tests.pools import test_in_place as pools
 from tests.testing import test_assert_in_place as faulty
 
 on_gpu_and_tpu = pytest.mark.parametrize("platform", ["gpu", "tpu"])
@@ -100,6 +101,16 @@ def test_no_copy_when_updating_values_that_were_just_read(
 def test_no_copy_in_the_flashbax_drop_in(platform, kind):
     with laid_out_for(platform):
         jitted, *arguments = drop_in.large_step(kind)
+    assert_no_copy(jitted, *targets.on_one(platform, arguments))
+
+
+@on_gpu_and_tpu
+@pytest.mark.parametrize("transformations", ["alone", "vmap of scan"])
+@pytest.mark.parametrize("rule", pools.RULES)
+@pytest.mark.parametrize("cycle", pools.CYCLES)
+def test_no_copy_in_a_pool(platform, cycle, rule, transformations):
+    with laid_out_for(platform):
+        jitted, *arguments = pools.prepare_pool(cycle, transformations, 2**22, rule)
     assert_no_copy(jitted, *targets.on_one(platform, arguments))
 
 

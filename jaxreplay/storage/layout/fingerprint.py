@@ -34,7 +34,7 @@ def make(
     spec: PyTree,
     num_envs: int,
     capacity_per_env: int,
-    prioritized: bool,
+    has_tree: bool,
     options: Any,
 ) -> str:
     """Returns a string, such as `v1_envs4_room250_1c9f03ab`, that identifies a buffer's layout.
@@ -51,7 +51,7 @@ def make(
     # that users convert them with `jaxreplay.upgrade`.
     as_bits = any(stored_dtype(x.dtype) != x.dtype for x in leaves)
     changes = "_lanes" * layout.in_lanes + "_bits" * as_bits
-    return contents + f"_tree{layout.fan_out}" * prioritized + changes + _HINT * bool(changes)
+    return contents + f"_tree{layout.fan_out}" * has_tree + changes + _HINT * bool(changes)
 
 
 def _option_text(option: Any) -> str:
@@ -89,6 +89,6 @@ def read(fingerprints: Iterable[str]) -> dict[str, Any]:
     return {
         "the number of environments": int(found[1]),
         "the capacity of each environment": int(found[2]),
-        "the use of priorities": bool(found[4]),
+        "the use of priorities or scores": bool(found[4]),
         "the checksum of the example's shapes and dtypes and the other options": found[3],
     }

@@ -70,7 +70,7 @@ class Priorities(struct.PyTreeNode):
             else None
         )
         return cls(
-            tree=SumTree.zeros(num_envs, capacity_per_env, layout),
+            tree=SumTree.empty(num_envs, capacity_per_env, layout),
             gate=pending,
             largest=jnp.ones(num_envs, jnp.float32),
             options=jnp.tile(row, (num_envs, 1)),

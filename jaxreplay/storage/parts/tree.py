@@ -14,7 +14,9 @@ No stored node covers two environments, so the arrays can be sharded by environm
 always recomputed from its children and never incremented, so rounding errors do not accumulate.
 """
 
+import abc
 import itertools
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +30,11 @@ from jaxreplay.storage.layout.platforms import CPU_FAN_OUT, Layout, tree_size_fo
 from jaxreplay.storage.parts.streams import Slots
 
 
-class SumTree(struct.PyTreeNode):
+class Tree(struct.PyTreeNode):
+    """The arrays and updates that the sum tree shares with a pool's tree of lowest scores."""
+
+    EMPTY: ClassVar[float]  # the value of a leaf that has no transition
+
     # One array for each level of the tree below `top`, starting with the leaves. The `fan_out`
     # children of a node are stored next to each other, so that they can be read together.
     levels: tuple[jax.Array, ...]
@@ -40,36 +46,44 @@ class SumTree(struct.PyTreeNode):
     packings: tuple[Natural, ...] = struct.field(pytree_node=False)  # how each level is arranged
 
     @classmethod
-    def zeros(cls, num_envs: int, capacity_per_env: int, layout: Layout) -> Self:
+    def empty(cls, num_envs: int, capacity_per_env: int, layout: Layout) -> Self:
         fan_out = layout.fan_out
         leaves, depth = tree_size_for(capacity_per_env, fan_out)
         nodes = [leaves // fan_out**level for level in range(depth + 1)]  # per environment
         packings = tuple(layout.tree_packing(parents) for parents in nodes[1:])
-        levels = tuple(packing.zeros(num_envs) for packing in packings)
-        return cls(levels, jnp.zeros(num_envs * nodes[-1], jnp.float32), leaves, fan_out, packings)
+        shapes = [packing.shape(num_envs) for packing in packings] + [(num_envs * nodes[-1],)]
+        *levels, top = (jnp.full(shape, cls.EMPTY, jnp.float32) for shape in shapes)
+        return cls(tuple(levels), top, leaves, fan_out, packings)
 
-    def set(self, at: Slots, scaled_priority: jax.Array, distinct: bool = False) -> Self:
-        """Sets leaves and recomputes the sums above them.
+    @staticmethod
+    @abc.abstractmethod
+    def parents_of(sibling_groups: jax.Array) -> jax.Array:
+        """Returns each parent's value, given its children's values as `[parents, fan_out]`."""
 
-        If `at` names a leaf more than once, the leaf gets the largest of its values. If no leaf is
-        repeated, pass `distinct=True`, which is faster.
+    def cleared(self) -> Self:
+        return jax.tree.map(lambda level: jnp.full_like(level, self.EMPTY), self)
+
+    def set(self, at: Slots, values: jax.Array, distinct: bool = False) -> Self:
+        """Sets leaves and recomputes the nodes above them.
+
+        If `at` names a leaf more than once, the leaf gets the largest of its values, which must not
+        be negative. If no leaf is repeated, pass `distinct=True`, which is faster.
         """
         leaf = jnp.where(at.used, at.envs * self.leaves_per_env + at.slot, -1).ravel()
         # `after` delays this update until `self.top` is ready. The previous update read every level
         # to compute `top`, so those reads are then finished. Otherwise XLA would copy each level to
         # keep its old values for them.
-        node, scaled_priority = after(leaf, self.top), scaled_priority.ravel()
+        node, values = after(leaf, self.top), values.ravel()
         write = put if distinct else put_largest
         levels = []
         for height, (level, packing) in enumerate(zip(self.levels, self.packings, strict=True)):
             node, child = self._parent(node)  # a skipped leaf stays -1, so its writes are dropped
-            levels.append(write(level, packing.locate(node, child), scaled_priority))
+            levels.append(write(level, packing.locate(node, child), values))
             # Above the leaves, a plain `put` is enough even if a node is repeated. Updates that
-            # share a parent all compute the same sum for it, so it does not matter which is
-            # written.
+            # share a parent all compute the same value, so it does not matter which is written.
             siblings = self._read_siblings(height, levels[-1], jnp.maximum(node, 0))
-            write, scaled_priority = put, running_sums(siblings)[-1]
-        return self.replace(levels=tuple(levels), top=write(self.top, node, scaled_priority))
+            write, values = put, self.parents_of(siblings)
+        return self.replace(levels=tuple(levels), top=write(self.top, node, values))
 
     def get(self, env: jax.Array, slot: jax.Array) -> jax.Array:
         leaf = env * self.leaves_per_env + slot
@@ -80,6 +94,29 @@ class SumTree(struct.PyTreeNode):
     def children(self, height: int, node: jax.Array) -> jax.Array:
         """Returns the values of each node's children in `levels[height]`, as `[nodes, fan_out]`."""
         return self._read_siblings(height, self.levels[height], node)
+
+    @property
+    def is_laid_out_for_cpu(self) -> bool:
+        """Whether the tree has stored levels, and was made for a CPU."""
+        return self.fan_out == CPU_FAN_OUT and any(type(x) is Natural for x in self.packings)
+
+    def _read_siblings(self, height: int, level: jax.Array, parent: jax.Array) -> jax.Array:
+        """Returns the values, `[parents, fan_out]`, of each parent's children in `level`."""
+        if self.is_laid_out_for_cpu:
+            return gather_in_range(level, parent, level.shape[1:])
+        return self.packings[height].read(level, parent)
+
+    def _parent(self, node: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns each node's parent, and the node's position among its siblings."""
+        return node >> (self.fan_out.bit_length() - 1), node & (self.fan_out - 1)
+
+
+class SumTree(Tree):
+    EMPTY = 0.0
+
+    @staticmethod
+    def parents_of(sibling_groups: jax.Array) -> jax.Array:
+        return running_sums(sibling_groups)[-1]
 
     def upper_levels(self, roots: int) -> list[jax.Array]:
         """Computes the tree's highest levels, which sampling needs but which are not stored.
@@ -101,21 +138,6 @@ class SumTree(struct.PyTreeNode):
             levels.append(jnp.pad(nodes, (0, -len(nodes) % fan_out)).reshape(-1, fan_out))
             nodes = running_sums(levels[-1])[-1]
         return levels[::-1]
-
-    @property
-    def is_laid_out_for_cpu(self) -> bool:
-        """Whether the tree has stored levels, and was made for a CPU."""
-        return self.fan_out == CPU_FAN_OUT and any(type(x) is Natural for x in self.packings)
-
-    def _read_siblings(self, height: int, level: jax.Array, parent: jax.Array) -> jax.Array:
-        """Returns the values, `[parents, fan_out]`, of each parent's children in `level`."""
-        if self.is_laid_out_for_cpu:
-            return gather_in_range(level, parent, level.shape[1:])
-        return self.packings[height].read(level, parent)
-
-    def _parent(self, node: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns each node's parent, and the node's position among its siblings."""
-        return node >> (self.fan_out.bit_length() - 1), node & (self.fan_out - 1)
 
 
 def running_sums(sibling_groups: jax.Array) -> list[jax.Array]:

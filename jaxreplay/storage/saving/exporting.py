@@ -15,7 +15,7 @@ from jaxreplay.runtime.jitting import jit
 from jaxreplay.storage.parts.counts import EVENTS
 from jaxreplay.storage.parts.streams import Streams
 from jaxreplay.storage.saving.tables import FIRST_SLOT, Extent, Table, side_by_side, to_columns
-from jaxreplay.storage.store import Buffer, Ring, Store
+from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 
 
 def export_streams(store: Store) -> Table:
@@ -40,6 +40,9 @@ def export_streams(store: Store) -> Table:
     if (starts := store._starts) is not None:
         columns["starts"], columns["phase"] = flat(starts.streams.size), flat(starts.phase)
         columns["starts_position"] = position(starts.streams)
+    if isinstance(store, Pool):
+        high, low = store._streams.seen_high, store._streams.seen_low
+        columns["seen"] = flat(high).astype(np.uint64) << np.uint64(32) | flat(low)
     if isinstance(store, Buffer):
         columns["episode_steps"] = flat(store._episode_steps)
         first, count = map(np.asarray, _stored_observations(store))
@@ -57,6 +60,8 @@ def table_extents(store: Store, streams: Table) -> dict[str, Extent]:
     extents["items"] = Extent(streams["position"] % capacity, streams["size"], capacity)
     if store._priorities is not None:
         extents["priorities"] = extents["items"]
+    if isinstance(store, Pool) and store._scores is not None:
+        extents["scores"] = extents["items"]
     if store._starts is not None:
         slots = store._starts.streams.capacity_per_env
         extents["starts"] = Extent(streams["starts_position"] % slots, streams["starts"], slots)
@@ -72,8 +77,8 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
     """Returns a batch of rows for one of a checkpoint's tables, as a dict of arrays.
 
     `table` is "items" for the transitions, "priorities" for their priorities, "observations" for
-    their observations, or "starts" for the steps at which a sequence may start. Row i of the result
-    is the `rank[i]`-th oldest entry of environment `env[i]`, counting from 0.
+    their observations, "starts" for the steps at which a sequence may start, or "scores" for a
+    pool's scores. Row i is the `rank[i]`-th oldest entry of environment `env[i]`, counting from 0.
     """
     store = side_by_side(store)
     streams, priorities = store._streams, store._priorities
@@ -88,6 +93,11 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
     slot = streams.slot_at(env, rank)
     if table == "priorities":
         return {"mass": priorities.scaled_priorities(env, slot)}
+    if table == "scores":
+        return {"score": store._scores.get(env, slot)}
+    if isinstance(store, Pool):
+        writes = store._streams.writes.read(env, slot)
+        return to_columns(item=store._items.read(env, slot)) | {"writes": writes}
     if isinstance(store, Ring):
         return to_columns(item=store._items.read(env, slot))
     fields = store._rows.read(env, slot)._asdict()

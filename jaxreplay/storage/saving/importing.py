@@ -17,7 +17,7 @@ from jaxreplay.storage.parts.counts import EVENTS, Counts
 from jaxreplay.storage.parts.headers import Header
 from jaxreplay.storage.parts.streams import Slots, Streams
 from jaxreplay.storage.saving.tables import FIRST_SLOT, Table, from_columns, side_by_side
-from jaxreplay.storage.store import Buffer, Ring
+from jaxreplay.storage.store import Buffer, Pool
 
 
 def import_streams(store: Any, columns: Table) -> Any:
@@ -42,6 +42,9 @@ def import_streams(store: Any, columns: Table) -> Any:
     if (starts := store._starts) is not None:
         queue = streams(starts.streams, columns["starts_position"], columns["starts"])
         store = store.replace(_starts=_set(starts, phase=columns["phase"]).replace(streams=queue))
+    if isinstance(store, Pool):
+        high, low = np.divmod(columns["seen"], np.uint64(2**32))
+        store = store.replace(_streams=_set(store._streams, seen_high=high, seen_low=low))
     if isinstance(store, Buffer):
         first = columns.get("first_observation", FIRST_SLOT)  # formats 1 and 2 lack this column
         newest = (np.int64(first) + columns["observations"] - 1) % store._observations.slots
@@ -76,7 +79,10 @@ def _items(store: Any, at: Slots, columns: Table) -> Any:
 
     if "mass" in columns:  # Formats 1 and 2 keep the priorities in this table.
         store = _priorities(store, at, columns)
-    if isinstance(store, Ring):
+    if isinstance(store, Pool):
+        writes = store._streams.writes.write(at, columns["writes"])
+        store = store.replace(_streams=store._streams.replace(writes=writes))
+    if not isinstance(store, Buffer):
         return store.replace(_items=filled(store._items, "item"))
     fields: dict[str, Any] = {name: columns.get(name) for name in Header._fields}
     if "observation" in columns:  # Formats 1 and 2 count from the oldest observation.
@@ -97,6 +103,10 @@ def _priorities(store: Any, at: Slots, columns: Table) -> Any:
         pending = pending.replace(masses=pending.masses.write(at, columns["mass"]))
         priorities = priorities.replace(gate=pending)
     return store.replace(_priorities=priorities)
+
+
+def _scores(pool: Any, at: Slots, columns: Table) -> Any:
+    return pool.replace(_scores=pool._scores.set(at, columns["score"], distinct=True))
 
 
 def _observations(buffer: Buffer, at: Slots, columns: Table) -> Buffer:
@@ -126,6 +136,7 @@ def _starts(store: Any, in_queue: Slots, columns: Table) -> Any:
 _WRITERS: dict[str, Any] = {
     "items": _items,
     "priorities": _priorities,
+    "scores": _scores,
     "observations": _observations,
     "starts": _starts,
 }

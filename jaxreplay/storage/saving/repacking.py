@@ -21,7 +21,7 @@ from jaxreplay.storage.layout import fingerprint
 from jaxreplay.storage.layout.packing import LANES, Flat, Grouped, Natural, Padded
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts.columns import Columns
-from jaxreplay.storage.parts.tree import SumTree
+from jaxreplay.storage.parts.tree import SumTree, Tree
 from jaxreplay.storage.store import Store
 
 
@@ -55,7 +55,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
                 lambda keys, _: look_up(state, (*path, "items", *names_of(keys))), part.items
             )
             return part.replace(items=part.map(repack, arrays))
-        if isinstance(part, SumTree):
+        if isinstance(part, Tree):
             leaves = ("levels", "0") if look_up(state, path).get("levels") else ("top",)
             return _rebuild_tree(
                 part, look_up(state, path + leaves), like._streams.capacity_per_env
@@ -69,7 +69,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
         return look_up_array(state, path, part)
 
     return jax.tree_util.tree_map_with_path(
-        restore, like, is_leaf=lambda x: isinstance(x, Columns | SumTree)
+        restore, like, is_leaf=lambda x: isinstance(x, Columns | Tree)
     )
 
 
@@ -112,18 +112,20 @@ def _repack(
     return values.reshape(like.shape)
 
 
-def _rebuild_tree(like: SumTree, leaves: Any, capacity_per_env: int) -> SumTree:
-    """Returns a sum tree with the shape of `like`, computed from the saved `leaves`.
+def _rebuild_tree(like: Tree, leaves: Any, capacity_per_env: int) -> Tree:
+    """Returns a tree with the type and shape of `like`, computed from the saved `leaves`.
 
     Only each environment's first `capacity_per_env` leaves are used, since the rest are padding.
     """
     arrays, structure = jax.tree.flatten(like)
     envs = math.prod(arrays[0].shape) // like.leaves_per_env
     nodes = np.asarray(leaves).reshape(envs, -1)[:, :capacity_per_env]
-    levels = [np.pad(nodes, [(0, 0), (0, like.leaves_per_env - capacity_per_env)])]
+    padding = [(0, 0), (0, like.leaves_per_env - capacity_per_env)]
+    levels = [np.pad(nodes, padding, constant_values=like.EMPTY)]
+    # `accumulate` adds children from left to right, as the buffer's own updates do, so the rounding
+    # is identical. `sum` may use another order.
+    combine = np.add if isinstance(like, SumTree) else np.minimum
     for _ in like.levels:
-        # Each parent is the sum of its children. `cumsum` adds them from left to right, as the
-        # buffer's own updates do, so the rounding is identical. `sum` may use another order.
-        levels.append(levels[-1].reshape(-1, like.fan_out).cumsum(axis=1)[:, -1])
+        levels.append(combine.accumulate(levels[-1].reshape(-1, like.fan_out), axis=1)[:, -1])
     shaped = [level.reshape(array.shape) for level, array in zip(levels, arrays, strict=True)]
     return jax.tree.unflatten(structure, shaped)
