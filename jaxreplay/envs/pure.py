@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.aliases import Key, PyTree
 from jaxreplay.checks import arrays, casts, scalars, trees
@@ -52,6 +53,11 @@ class JaxAdapter:
             every environment, and uses it only if the episode ended. With `reset_pool=k`, a step
             computes k resets if any episode ended, and none otherwise. If more than k episodes end
             in the same step, some of the new episodes start from the same state.
+        stagger: Whether to spread the environments' time limits over time. Environments that start
+            together would otherwise all reach their limit in the same step, again and again. With
+            `stagger=True`, the first episode of environment `i` is truncated after
+            `ceil(limit * (i + 1) / num_envs)` steps, and later episodes get the full limit. The
+            limit is `max_episode_steps` or `env_time_limit`, whichever is lower.
 
     Attributes:
         example: An example transition to pass to `init`. To store extras, pass
@@ -79,6 +85,7 @@ class JaxAdapter:
         max_episode_steps: int | None = None,
         env_time_limit: int | None = None,
         reset_pool: int | None = None,
+        stagger: bool = False,
     ) -> None:
         def optional(name: str, value: int | None) -> int | None:
             return None if value is None else scalars.whole_number(name, value)
@@ -87,6 +94,7 @@ class JaxAdapter:
         self._limit = optional("max_episode_steps", max_episode_steps)
         self._env_limit = optional("env_time_limit", env_time_limit)
         self._pool = optional("reset_pool", reset_pool)
+        self._first_limits = self._staggered() if scalars.switch("stagger", stagger) else None
         self._env_reset, self._env_step = reset, step
         self._action = arrays.describe("action", action)
         self._actions = trees.Schema("action", self._action)
@@ -141,6 +149,18 @@ class JaxAdapter:
         axes = arrays.Axes.of({"num_envs": self.num_envs})
         return self._step(scalars.prng_key(key), state, self._actions.conform(action, axes))
 
+    def _staggered(self) -> np.ndarray:
+        """Returns the time limit of each environment's first episode, for `stagger=True`."""
+        limits = [x for x in (self._limit, self._env_limit) if x is not None]
+        if not limits or self.num_envs is None:
+            missing = "num_envs" if limits else "max_episode_steps or env_time_limit"
+            raise ValueError(
+                f"stagger=True spreads the time limits of several environments, so it needs "
+                f"{missing}."
+            )
+        shares = min(*limits, scalars.INT32_MAX) * np.arange(1, self.num_envs + 1, dtype=np.int64)
+        return (-(-shares // self.num_envs)).astype(np.int32)
+
     def _reset_all(self, key: Key) -> tuple[PyTree, State]:
         obs, env_state = self._map_over_envs(self._reset_one, key)
         zeros = jnp.zeros(() if self.num_envs is None else self.num_envs, jnp.int32)
@@ -158,6 +178,8 @@ class JaxAdapter:
             terminated, truncated = terminated & ~timed_out, truncated | timed_out
         if self._limit is not None:
             truncated |= steps >= min(self._limit, scalars.INT32_MAX)
+        if self._first_limits is not None:
+            truncated |= (state.episodes == 0) & (steps >= self._first_limits)
         ended = terminated | truncated
         # Mix the number of finished episodes into the key. Otherwise a caller who passes the same
         # key at every step would get the same start state at every reset.

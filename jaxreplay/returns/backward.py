@@ -51,6 +51,7 @@ def estimate(
     flags: tuple[Any, Any, Any],
     discount: Any,
     fractions: dict[str, Any],
+    skip: Any = None,
     **limits: Any,
 ) -> PyTree:
     """Computes returns or advantages, by applying `rule` from the last step to the first.
@@ -66,8 +67,9 @@ def estimate(
         discount: The user's factors that multiply gamma at each step, or None.
         fractions: The scalars that `rule` takes and that must be in [0, 1], such as `lam`, by name.
             One must be `gamma`.
+        skip: The user's mask of the steps to treat as if they were not in the arrays, or None.
         **limits: Any other scalars that `rule` takes, such as V-trace's `max_rho`. The caller must
-        have validated them.
+            have validated them.
     """
     series = check_alike(**series)
     shape, (terminated, truncated, valid) = series["reward"].shape, flags
@@ -75,6 +77,7 @@ def estimate(
         check_flags("terminated", terminated, shape),
         optional_flags("truncated", truncated, shape),
         optional_flags("valid", valid, shape),
+        optional_flags("skip", skip, shape),
     )
     discount = optional_discount(discount, shape)
     coefficients = {name: scalars.scalar(name, x, maximum=1) for name, x in fractions.items()}
@@ -98,11 +101,14 @@ def _backward(
         """Returns `rule` with its inputs (`reward`, `gamma` and so on) filled in, as a `_Steps`.
 
         Inputs that must not affect the result are set to 0 first. These are all inputs of an
-        invalid step, and `next_value` of a terminated step.
+        invalid or skipped step, and `next_value` of a terminated step.
         """
-        inputs, (terminated, truncated, valid), discount = xs
+        inputs, (terminated, truncated, valid, skip), discount = xs
         terminated, gamma = spread(terminated, inputs["reward"]), coefficients["gamma"]
         valid = spread(valid, terminated, default=True)
+        if skip is not None:
+            skip = spread(skip, valid)
+            valid &= ~skip
         if discount is not None:
             # Treat a step with a discount of 0 as terminated, so later steps are left out. Merely
             # multiplying them by 0 would not remove a NaN, because `0 * NaN` is NaN.
@@ -113,15 +119,15 @@ def _backward(
             for name, value in inputs.items()
         }
         continues = valid & ~terminated & ~spread(truncated, valid)
-        return _Steps(
-            functools.partial(rule, **inputs, **coefficients | {"gamma": gamma}), valid, continues
-        )
+        formula = functools.partial(rule, **inputs, **coefficients | {"gamma": gamma})
+        return _Steps(formula, valid, continues, skip)
 
     def step_by_step(xs: PyTree) -> PyTree:
         def step(later: Later, x: PyTree) -> tuple[Later, PyTree]:
             steps = prepared(x)
             passed_back, results = steps.apply(later)
-            return vary_with(Later(steps.valid, passed_back), later), results
+            this = steps.unless_skipped(Later(steps.valid, passed_back), later)
+            return vary_with(this, later), results
 
         nothing = Later(jnp.zeros(shape, bool), jnp.zeros(shape, dtype))
         return jax.lax.scan(step, vary_with(nothing, (xs, coefficients)), xs, reverse=True)[1]
@@ -148,11 +154,18 @@ class _Steps(NamedTuple):
             remaining argument is a `Later`, which holds the value computed at the next step.
         valid: Whether the step is real data, and not padding.
         continues: Whether the step is valid and does not end its episode.
+        skip: Whether the step is skipped, or None if no step is. A skipped step is not valid.
     """
 
     rule: Callable[[Later], tuple[jax.Array, PyTree]]
     valid: jax.Array
     continues: jax.Array
+    skip: jax.Array | None
+
+    def unless_skipped(self, usual: PyTree, if_skipped: PyTree) -> PyTree:
+        if (skip := self.skip) is None:
+            return usual
+        return jax.tree.map(lambda x, y: jnp.where(skip, y, x), usual, if_skipped)
 
     def apply(self, later: Later) -> tuple[jax.Array, PyTree]:
         value = jnp.where(self.continues, later.value, 0)
@@ -194,9 +207,23 @@ def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
         linked = earlier.linked & later.linked
         return _Span(earlier.offset + earlier.slope * offset, earlier.slope * slope, linked)
 
-    linked = next_step(steps.valid)
+    linked = next_step(steps.valid if steps.skip is None else _first_kept(steps.valid, steps.skip))
     # Each step computes `offset + slope * x` from the next step's value `x`. One `jvp` at x = 0
     # finds both numbers: the output is `offset`, and the derivative is `slope`.
     offset, slope = jax.jvp(lambda x: steps.apply(Later(linked, x))[0], (zeros,), (zeros + 1,))
-    spans = jax.lax.associative_scan(join, _Span(offset, slope, steps.continues), reverse=True)
+    # A skipped step passes the next step's value on unchanged.
+    unchanged = _Span(zeros, zeros + 1, jnp.ones_like(linked))
+    spans = steps.unless_skipped(_Span(offset, slope, steps.continues), unchanged)
+    spans = jax.lax.associative_scan(join, spans, reverse=True)
     return steps.apply(Later(linked, next_step(spans.offset)))[1]
+
+
+def _first_kept(flags: jax.Array, skip: jax.Array) -> jax.Array:
+    """For each step, returns the flag of the first step from there on that is not skipped.
+
+    The result is false if all the remaining steps are skipped.
+    """
+    # The flag goes in the lowest bit of the step's number, so that one minimum finds both.
+    time = jax.lax.broadcasted_iota(jnp.int32, flags.shape, 0)
+    numbered = jnp.where(skip, 2 * len(flags), 2 * time + flags.astype(jnp.int32))
+    return jax.lax.cummin(numbered, reverse=True) & 1 == 1

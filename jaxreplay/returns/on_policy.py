@@ -20,6 +20,7 @@ def compute_gae(
     lam: Scalar,
     valid: ArrayLike | None = None,
     discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Returns generalized advantage estimates (GAE) and value targets for a rollout.
 
@@ -50,6 +51,10 @@ def compute_gae(
         discount: An optional factor for each step, so that step t is discounted by
             `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
             factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and all its inputs are ignored, including its reward and its flags.
 
     Returns:
         The pair `(advantage, target)`, both in `reward`'s shape.
@@ -63,7 +68,7 @@ def compute_gae(
     """
     series = {"reward": reward, "value": value, "next_value": next_value}
     flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
-    return estimate(_gae, series, flags, discount, fractions)
+    return estimate(_gae, series, flags, discount, fractions, skip)
 
 
 def discounted_return(
@@ -75,6 +80,7 @@ def discounted_return(
     next_value: ArrayLike | None = None,
     valid: ArrayLike | None = None,
     discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
 ) -> Array:
     """Returns the discounted sum of the rewards from each step to the end of its episode.
 
@@ -97,6 +103,10 @@ def discounted_return(
         discount: An optional factor for each step, so that step t is discounted by
             `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
             factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and all its inputs are ignored, including its reward and its flags.
 
     Returns:
         The discounted returns, in `reward`'s shape.
@@ -106,7 +116,9 @@ def discounted_return(
         [2.0, 2.0, 8.0, 8.0]
     """
     series = {"reward": reward} | ({} if next_value is None else {"next_value": next_value})
-    return estimate(_discounted, series, (terminated, truncated, valid), discount, {"gamma": gamma})
+    return estimate(
+        _discounted, series, (terminated, truncated, valid), discount, {"gamma": gamma}, skip
+    )
 
 
 def lambda_return(
@@ -119,6 +131,7 @@ def lambda_return(
     lam: Scalar,
     valid: ArrayLike | None = None,
     discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
 ) -> Array:
     """Returns the TD(lambda) target of every step of a rollout.
 
@@ -143,6 +156,10 @@ def lambda_return(
         discount: An optional factor for each step, so that step t is discounted by
             `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
             factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and all its inputs are ignored, including its reward and its flags.
 
     Returns:
         The targets, in `reward`'s shape.
@@ -152,9 +169,8 @@ def lambda_return(
         [3.5, 6.0]
     """
     series = {"reward": reward, "next_value": next_value}
-    return estimate(
-        _lambda, series, (terminated, truncated, valid), discount, {"gamma": gamma, "lam": lam}
-    )
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    return estimate(_lambda, series, flags, discount, fractions, skip)
 
 
 def _gae(

@@ -149,3 +149,25 @@ def test_invalid_actions_states_and_resets_raise_helpful_errors():
         env.step(KEY, env.reset(KEY), np.zeros(2))
     with pytest.raises(TypeError, match=r"reset must return \(obs, state\)"):
         jrp.envs.JaxAdapter(lambda key: 0, step, action=0.0)
+
+
+@pytest.mark.parametrize("limit", ["max_episode_steps", "env_time_limit"])
+@pytest.mark.parametrize(("num_envs", "first"), [(3, [2, 4, 5]), (7, [1, 2, 3, 3, 4, 5, 5])])
+@pytest.mark.quick_cases(0)
+def test_staggering_shortens_only_the_first_episodes(num_envs, first, limit):
+    def tick(key, clock, action):
+        return clock + 1, clock + 1, 0.0, (clock == 4) & (limit == "env_time_limit"), False, {}
+
+    options = {"action": 0, "num_envs": num_envs, "stagger": True, limit: 5}
+    env = jrp.envs.JaxAdapter(lambda key: (0, 0), tick, **options)
+    stored, _, breaks = play(env, KEY, np.zeros((STEPS, num_envs), np.int32))
+    assert not breaks and not stored.terminated.any()
+    for ends, length in zip(stored.truncated.T, first, strict=True):
+        assert (np.flatnonzero(ends) + 1).tolist() == [*range(length, STEPS + 1, 5)]
+
+
+def test_staggering_needs_a_time_limit_and_several_environments():
+    with pytest.raises(ValueError, match="needs num_envs"):
+        adapter(stagger=True)
+    with pytest.raises(ValueError, match="needs max_episode_steps or env_time_limit"):
+        jrp.envs.JaxAdapter(reset, step, action=0.0, num_envs=2, stagger=True)
