@@ -46,9 +46,9 @@ class JaxAdapter:
         max_episode_steps: If given, each episode is truncated after this many steps.
         env_time_limit: Set this to the environment's own time limit, if `step` reports that limit
             as `terminated`. An episode that `step` ends after this many steps or more is then
-            `truncated` instead. Unlike `max_episode_steps`, this option never ends an episode.
-            A real termination on such a step becomes a truncation too, so if your `step` can tell
-            the two apart, return the right flags from it instead.
+            `truncated` instead. Unlike `max_episode_steps`, this option does not itself end an
+            episode. A real termination on such a step becomes a truncation too, so if your `step`
+            can tell the two apart, return the right flags from it instead.
         reset_pool: Set this if resets are expensive. By default, every step computes a reset for
             every environment, and uses it only if the episode ended. With `reset_pool=k`, a step
             computes k resets if any episode ended, and none otherwise. If more than k episodes end
@@ -57,7 +57,8 @@ class JaxAdapter:
             together would otherwise all reach their limit in the same step, again and again. With
             `stagger=True`, the first episode of environment `i` is truncated after
             `ceil(limit * (i + 1) / num_envs)` steps, and later episodes get the full limit. The
-            limit is `max_episode_steps` or `env_time_limit`, whichever is lower.
+            limit is `max_episode_steps` or `env_time_limit`, whichever is lower. You must pass at
+            least one of the two, and `num_envs`.
 
     Attributes:
         example: An example transition to pass to `init`. To store extras, pass

@@ -1,1 +1,1 @@
-"""Functions that run on the host and show a user what a buffer or ring contains."""
+"""Functions that run on the host and show a user what a buffer, ring or pool contains."""

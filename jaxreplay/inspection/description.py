@@ -1,4 +1,4 @@
-"""Summarizes the contents of a buffer or ring as a table, with `describe`."""
+"""Summarizes the contents of a buffer, ring or pool as a table, with `describe`."""
 
 from __future__ import annotations
 
@@ -63,8 +63,8 @@ def describe(buffer: Buffer | Ring | Pool) -> Description:
     """Summarizes what a buffer, ring or pool contains, and warns about likely mistakes.
 
     The summary says how full the buffer is, and gives each field's memory, range and number of NaN
-    or infinite values. It also covers the episodes' lengths, returns and endings, and how
-    concentrated the priorities are.
+    or infinite values. It also covers a buffer's episodes, with their lengths, returns and endings,
+    and a pool's scores. If there are priorities, it says how concentrated the samples are.
 
     This function copies all stored data to the host, a few MiB at a time. It takes seconds for a
     large buffer, and cannot be called inside `jit`.

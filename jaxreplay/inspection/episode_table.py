@@ -52,8 +52,9 @@ def episodes(buffer: Buffer) -> Episodes:
     """Returns the length, total reward and ending of every episode that a buffer stores.
 
     The result includes episodes that are still running, and episodes whose first steps have been
-    overwritten. Select with its `whole` field to leave those out. This function reads every stored
-    reward on the host, so call it between training steps and not inside `jit`.
+    overwritten. To leave those out, use its `whole` field as a mask, as in
+    `stored.reward[stored.whole]`. This function copies every stored reward to the host, so call it
+    between training steps and not inside `jit`.
 
     Args:
         buffer: A buffer from `init`, which may be sharded.

@@ -42,7 +42,8 @@ def plot(buffer: Buffer | Ring) -> Figure:
     This function needs matplotlib, from the `plot` extra, and cannot be called inside `jit`.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`. It may be sharded.
+        buffer: A buffer from `init`, or a ring from `init_ring`, which may be sharded. For a pool,
+            use `describe`.
 
     Returns:
         A `matplotlib.figure.Figure`. Save it with its `savefig` method, or pass it to your logger.

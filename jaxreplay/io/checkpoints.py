@@ -75,21 +75,23 @@ def save(
 
     Saving over an earlier checkpoint writes only the data that has changed. If the process dies or
     the disk fills during the save, either the old or the new checkpoint is still complete. If
-    another process is saving to the same folder, this save waits until that one has finished.
+    another process is saving to the same folder, this save waits until that one has finished. If
+    two processes save to the same cloud bucket at once, the slower one raises `OSError` instead.
 
     If the buffer is sharded over several processes, every process must call `save` with the same
     path, in a bucket or on a file system that all of the processes share.
 
     Args:
         path: The checkpoint's folder, which is created if it does not exist. It may also be a
-            string that starts with `gs://`, `s3://` or `file://`.
+            string that starts with `gs://`, `s3://` or `file://`. The first two name a cloud
+            bucket, and need the `buckets` extra.
         buffer: A `Buffer`, `Ring`, `Pool` or `Normalizer`, which may have been made under `vmap`.
             It may also be a buffer state of flashbax, or of the drop-in for flashbax.
         wait: If true, `save` returns when the checkpoint is complete, and needs no second copy of
             the buffer. If false, `save` copies the buffer to the host's memory and returns, and a
             thread writes the copy. You may then change or donate the buffer at once.
-        metadata: A dict of JSON values, such as the step counter. It is saved in the same atomic
-            step as the buffer, and `load_metadata` reads it.
+        metadata: A dict of JSON values, such as the step counter, which `load_metadata` reads. The
+            dict and the buffer are replaced together, so they always come from the same call.
 
     Returns:
         None, or with `wait=False` a `concurrent.futures.Future`. Its `result()` waits for the save,
@@ -97,6 +99,7 @@ def save(
 
     Raises:
         FileExistsError: `path` is a file, or a folder that is neither empty nor a checkpoint.
+        OSError: The files could not be written, for example because the disk is full.
         TypeError: `save` was called inside `jit`, `scan` or `vmap`, or `metadata` is not JSON.
 
     Example:
@@ -153,7 +156,7 @@ def load(
     time, the result is either the old or the new checkpoint, and never a mixture of the two.
 
     Args:
-        path: The checkpoint's folder or URL.
+        path: The checkpoint's folder or URL, as you passed it to `save`.
         like: An object that was created with the same arguments as the saved one, or its shapes
             from `jax.eval_shape`. You need `like` only if the saved data contains pytree classes
             of your own, such as a `NamedTuple`. Its options, shapes and dtypes must match the
@@ -208,7 +211,7 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
-        ValueError: The checkpoint's manifest is damaged, or has a newer format.
+        ValueError: The checkpoint's file `jaxreplay.json` is damaged, or has a newer format.
 
     Example:
         >>> import tempfile
@@ -227,7 +230,7 @@ def write_groups(
     team: pieces.Team | None = None,
     outside: groups.Outside | None = None,
 ) -> None:
-    """Saves a buffer, ring or normalizer, and returns when the checkpoint is complete.
+    """Saves a buffer, ring, pool or normalizer, and returns when the checkpoint is complete.
 
     `local` has this process's share of each device, under the number of its first environment.
     """

@@ -1,1 +1,1 @@
-"""The public functions that create, change, query and sample a buffer or ring."""
+"""The public functions that create, change, query and sample a buffer, ring or pool."""

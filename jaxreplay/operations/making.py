@@ -162,8 +162,8 @@ def init_pool(
         capacity: The maximum number of items.
         evict: The rule that decides which items a full pool keeps. `Reservoir()` keeps a uniform
             sample, and `LowestScore()` keeps the items with the highest scores.
-        priority: A `Prioritized`, which makes items with higher priorities be sampled more often.
-            Priorities do not affect which items are kept.
+        priority: Pass a `Prioritized` to sample items with higher priorities more often. By
+            default, sampling is uniform. Priorities do not affect which items are kept.
         device: The `jax.Device` to put the pool on. A pool cannot be sharded.
 
     Returns:

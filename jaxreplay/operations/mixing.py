@@ -40,14 +40,14 @@ def sample_mixed(
     newest: Integer | tuple[Integer | None, ...] | list[Any] | None = None,
     view: Callable[[Any, Draw], Read] | None = None,
 ) -> tuple[Any, jax.Array]:
-    """Samples one batch from several buffers, or from several rings, in the given proportions.
+    """Samples one batch from several buffers, rings or pools, in the given proportions.
 
     A typical use is to mix offline data with online experience. If a buffer has nothing to sample,
     the other buffers fill its share of the batch. The buffers may have different capacities and
     options, but what is read from them must have the same shapes and dtypes.
 
     Args:
-        buffers: A tuple or list of buffers, or of rings.
+        buffers: A tuple or list of buffers, or of rings and pools.
         key: One PRNG key.
         batch_size: The total number of samples (rows) in the batch, or the shape of the batch. It
             is static. For a shape, the last axis is divided among the buffers.

@@ -27,7 +27,7 @@ def finish_reads(buffer: Replay, reads: Reads) -> tuple[Replay, Reads]:
     batch.
 
     Args:
-        buffer: The buffer or ring that you read from. It can also be a state from jaxreplay's
+        buffer: The buffer, ring or pool that you read from. It can also be a state from jaxreplay's
             replacement for flashbax.
         reads: A pytree of everything that you read from `buffer`, such as a batch or a tuple of
             batches.

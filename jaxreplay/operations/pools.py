@@ -30,11 +30,12 @@ def insert(
     priority: ArrayLike | None = None,
     donate: bool = False,
 ) -> Pool:
-    """Offers a batch of items to a pool, whose eviction rule decides which items to keep.
+    """Inserts a batch of items into a pool, whose `evict` rule decides which items to keep.
 
     Until the pool is full, it keeps every item. After that, each new item either replaces a stored
     item or is dropped. `stats(pool).overwritten` counts the replacements, and `stats(pool).evicted`
-    counts the dropped items. An index to an item that was replaced becomes stale.
+    counts the dropped items. An index to an item that was replaced becomes stale, which means that
+    reading at it gives `valid=False`, and updates at it are ignored.
 
     The result is the same as inserting the items one by one, in order. The time grows with the
     batch size, and at most with the logarithm of the capacity.
@@ -45,11 +46,11 @@ def insert(
             `[batch, ...]`. The batch may be larger than the pool.
         key: One PRNG key, which `Reservoir` needs. `LowestScore` makes no random choices, so you
             can leave the key out.
-        score: The items' scores, with the shape `[batch]`, which `LowestScore` needs. They are
-            stored as float32, and may be negative or infinite. An item with a NaN score is
-            rejected, and is counted in `stats(pool).refused`.
-        mask: Booleans of shape `[batch]`. An item whose entry is false is left out, and does not
-            count as seen.
+        score: The items' scores, with the shape `[batch]`. `LowestScore` needs them, and
+            `Reservoir` takes none. They are stored as float32, and may be negative or infinite. An
+            item with a NaN score is rejected, and is counted in `stats(pool).refused`.
+        mask: Booleans of shape `[batch]`. An item whose entry is false is left out, as if it were
+            not in the batch.
         priority: The items' priorities in a prioritized pool, with the shape `[batch]`. Priorities
             decide how often an item is sampled, and not whether it is kept. The default is the
             largest priority that the pool has stored so far, which starts at 1.
@@ -98,12 +99,12 @@ def update_scores(
     """Sets the scores of stored items, which changes the order in which they will be evicted.
 
     No item leaves the pool until a later `insert` replaces it. An index whose item has been
-    replaced is ignored. If an item appears more than once, its last score in the flattened index
-    wins. A NaN score is ignored, and is counted in `stats(pool).refused`.
+    replaced is ignored. If `index` names an item more than once, the item gets the last of its
+    scores in `score.ravel()`. A NaN score is ignored, and is counted in `stats(pool).refused`.
 
     Args:
         pool: A pool that was made with `evict=LowestScore()`.
-        index: The items to update, as a `Draw` or as an `Index` of any shape.
+        index: The items to update, as an `Index` of any shape, such as `batch.index`, or a `Draw`.
         score: The new scores, with the shape `index.shape`.
         donate: Whether to write in place, which makes the `pool` you passed unusable. See `add`.
 
@@ -130,10 +131,12 @@ def scores(pool: Pool, index: Draw | Index) -> jax.Array:
 
     Args:
         pool: A pool that was made with `evict=LowestScore()`.
-        index: A `Draw` or an `Index`, of any shape.
+        index: The items to read, as an `Index` of any shape, such as `batch.index`, or a `Draw`.
 
     Returns:
-        A float32 array with the shape of `index`. It is 0 where `index` is invalid or stale.
+        A float32 array with the shape of `index`. It is 0 where `index` refers to no item, or to an
+        item that has been replaced. A real score can be 0 too, so use `items(pool, index).valid`
+        to tell the two apart.
 
     Example:
         >>> pool = jrp.init_pool(0, capacity=3, evict=jrp.LowestScore())

@@ -1,4 +1,4 @@
-"""Queries about the contents of a buffer or ring: `size`, `can_sample` and `stats`.
+"""Queries about the contents of a buffer, ring or pool: `size`, `can_sample` and `stats`.
 
 The private jitted functions here take only a few small arrays, such as each environment's size,
 instead of the whole buffer.
@@ -31,7 +31,7 @@ from jaxreplay.storage import (
 
 
 def size(buffer: Buffer | Ring | Pool, *, axis_name: AxisName | None = None) -> jax.Array:
-    """Returns the total number of transitions or items that a buffer or ring stores.
+    """Returns the total number of transitions or items that a buffer, ring or pool stores.
 
     Args:
         buffer: A buffer, ring or pool.
@@ -57,7 +57,7 @@ def can_sample(
     per_env: bool = False,
     axis_name: AxisName | None = None,
 ) -> jax.Array:
-    """Returns whether a buffer or ring stores enough transitions to start sampling.
+    """Returns whether a buffer, ring or pool stores enough transitions or items to start sampling.
 
     The result is true if at least `minimum` transitions are stored and at least one of them can be
     sampled. A transition cannot be sampled if the buffer's `starts` option excludes it, or if its

@@ -29,25 +29,28 @@ def resize(
 ) -> AnyStore:
     """Returns a copy of a buffer or ring with another capacity or number of environments.
 
-    The copy has the newest transitions that fit, with their priorities, their step numbers and the
-    earlier frames of their frame stacks. Its other options are those of `buffer`. Indices that were
-    sampled from `buffer` are stale in the copy, and the counters in `stats` start again from 0.
+    The copy has the newest transitions that fit. Each keeps its priority, its whole frame stack and
+    its step number, which is its position in its episode. The copy's other options are those of
+    `buffer`. Indices that were sampled from `buffer` do not refer to anything in the copy, and the
+    counters in `stats` start again from 0.
 
     With the same number of environments, each environment keeps its own transitions, and its
     running episode goes on when you add the next step.
 
-    With another number, the episodes are spread evenly over the new environments, and nothing is
-    lost while the total capacity allows. An episode that was still running is marked as truncated.
-    So is the first part of an episode that must be divided between two environments. Each
-    environment can store only one episode whose first step is missing. If there are too many such
-    episodes, as when you merge full environments, the others are numbered from step 0 again. Their
-    first frame stacks are then padded, and `resize` warns about that.
+    With another number, the episodes are spread evenly over the new environments. Transitions are
+    dropped only if the total capacity is too small, or if you pass a `min_episode_length` that is
+    too large for them. An episode that was still running is marked as truncated. If an episode must
+    be divided between two environments, its first part is marked as truncated too.
 
-    `resize` runs on the host, so you cannot call it inside `jit`. It leaves `buffer` unchanged, and
-    needs memory for both buffers.
+    An environment can store only one episode whose first steps have been overwritten. If there are
+    too many such episodes, as when you merge full environments, the others are numbered from step 0
+    again. Their first frame stacks are then padded, and `resize` warns about that.
+
+    You cannot call `resize` inside `jit`. It leaves `buffer` unchanged, and needs memory for both
+    buffers.
 
     Args:
-        buffer: A `Buffer` or a `Ring`.
+        buffer: A `Buffer` or a `Ring`. A `Pool` cannot be resized.
         capacity: The new total number of transitions, which is rounded up to a multiple of the
             number of environments. By default, the capacity stays the same.
         num_envs: The new number of environments. By default, it stays the same.

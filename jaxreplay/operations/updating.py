@@ -1,4 +1,4 @@
-"""Changing the priorities, extras, rewards or items that a buffer or ring already stores."""
+"""Changing the priorities, extras, rewards or items that a buffer, ring or pool already stores."""
 
 from __future__ import annotations
 

@@ -155,11 +155,11 @@ class Ring(Store, repr=False):
 
 
 class Pool(Store, repr=False):
-    """A collection of arbitrary pytrees, in which a rule other than age decides which ones stay.
+    """A container of arbitrary pytrees, which keeps a uniform sample of them or the best of them.
 
-    Create a pool with `init_pool`, and write to it with `insert`. Like a `Buffer`, a pool is an
-    immutable pytree, and works with `sample`. Its items have no order in time. Only the attribute
-    below is public.
+    Create a pool with `init_pool`, whose `evict` argument decides which items a full pool keeps.
+    Write to it with `insert`. Like a `Buffer`, a pool is an immutable pytree, and works with
+    `sample`. Its items have no order in time. Only the attribute below is public.
 
     Attributes:
         capacity: The maximum number of items.

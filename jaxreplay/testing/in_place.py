@@ -60,8 +60,8 @@ def assert_in_place(
 
     Args:
         fn: Your training step. If it is jitted, its own donation settings are checked.
-        *args: The positional arguments of `fn`. Every `Buffer`, `Ring` and flashbax state among the
-            arguments is checked, however deeply it is nested.
+        *args: The positional arguments of `fn`. Every `Buffer`, `Ring`, `Pool` and flashbax state
+            among the arguments is checked, however deeply it is nested.
         donate_argnums: The positions of the arguments to donate, if `fn` is not jitted, as with the
             body of a scan.
         **kwargs: The keyword arguments of `fn`.

@@ -34,8 +34,8 @@ class EvictionRule(abc.ABC):
     """Decides which stored item each new item replaces, once a pool is full.
 
     A rule has no state and writes nothing. The pool fills its empty slots by itself, and writes the
-    items, scores and priorities at the slots that the rule chooses. Checkpoints identify a rule by
-    the name of its class.
+    items, scores and priorities at the slots that the rule chooses. A checkpoint records only the
+    name of the rule's class, so a rule must be a direct subclass and must have no options.
     """
 
     needs_key: ClassVar[bool] = False
