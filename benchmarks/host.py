@@ -136,7 +136,7 @@ def anonymous_mib() -> float:
 def drop_from_cache(replay: jrp.host.Replay, directory: Path) -> None:
     """Makes the system forget the files' contents, so that the next batch comes from the disk."""
     # The system keeps any page that a process has mapped, so unmap the pages first.
-    for array in replay._observations.arrays:  # noqa: SLF001
+    for array in replay._contents.observations.arrays:  # noqa: SLF001
         array.base.base.madvise(mmap.MADV_DONTNEED)
     for path in directory.iterdir():
         with path.open("rb") as file:

@@ -96,7 +96,6 @@ def find_boundaries(
     terminated = _terminations(column_flags, ends, truncated)
     is_episode_end = column_flags.is_episode_end | ends | truncated | terminated
     if limit is not None:
-        _check_no_steps_are_missing(table)
         stops = is_episode_end | discontinuities | column_flags.is_final_row
         at_limit = _at_limit(column_flags, stops, limit, terminated)
         if not column_flags.with_role(*_TERMINATING):
@@ -372,14 +371,3 @@ def ambiguous_done_column(table: Table) -> str | None:
     """
     names = [name for name in table.names_with_role("terminated") if name not in table.explicit]
     return next((name for name in names if conventions.canonical_name(name) == "dones"), None)
-
-
-def _check_no_steps_are_missing(table: Table) -> None:
-    """Raises ValueError if a step counter skips steps, so that a time limit cannot be counted."""
-    for name in table.names_with_role("step_index"):
-        counter = table.boundary_columns[name]
-        if (rows_before_jump(counter)[:-1] & (counter[1:] > counter[:-1])).any():
-            raise ValueError(
-                f"data[{name!r}] skips steps, so the reader cannot count up to max_episode_steps. "
-                f"Leave out max_episode_steps, and flag the time limits in a 'truncated' column."
-            )

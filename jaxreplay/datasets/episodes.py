@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 from typing_extensions import Unpack
 
-from jaxreplay.datasets.filling import InitOptions, ShapeChecker, fill, progress_bar
-from jaxreplay.datasets.joining import whole_episodes
+from jaxreplay.datasets.filling import FillableBuffer, InitOptions
+from jaxreplay.datasets.loading import Loader
 from jaxreplay.datasets.sources import Source
-from jaxreplay.datasets.steps import IncompleteSteps, Reader, errors_located_in
-from jaxreplay.datasets.summary import Report, Summary, joined, make_reporter
-from jaxreplay.records import Transition
+from jaxreplay.datasets.steps import IncompleteSteps
+from jaxreplay.datasets.summary import Report
 from jaxreplay.storage import Buffer
 
 
@@ -80,82 +77,8 @@ def from_episodes(
         >>> steps.next_obs.tolist(), steps.truncated.tolist()
         ([1, 2, 11], [False, True, False])
     """
-    check_episodes(episodes)
-    reader = Reader.checked(columns, extras, max_episode_steps, incomplete_steps)
-    report_summary = make_reporter(progress, report)
-    buffer, summary = fill_from_episodes(
-        episodes, reader, capacity, keep_newest, progress, settings
-    )
-    report_summary(summary)
-    reader.findings.warn()
-    return buffer
-
-
-def check_episodes(episodes: object) -> None:
-    """Raises TypeError if `episodes` is one path or one dict, which can also be iterated."""
-    if isinstance(episodes, str | os.PathLike) or hasattr(episodes, "keys"):
-        raise TypeError(
-            f"episodes must be an iterable of episodes, got a {type(episodes).__name__}. Pass a "
-            f"list of dicts or of paths, or the values() of an HDF5 group. For flat arrays that "
-            f"contain many episodes, use from_arrays."
-        )
-
-
-def fill_from_episodes(
-    episodes: Iterable[Source],
-    reader: Reader,
-    capacity: int | None,
-    keep_newest: bool,
-    progress: bool,
-    settings: InitOptions,
-) -> tuple[Buffer, Summary]:
-    """Returns a new buffer filled from `episodes`, and a `Summary` of what was read.
-
-    Without a `capacity`, all episodes are first read into memory to count their transitions. With a
-    `capacity`, episodes are added as they are read.
-    """
-    stream = EpisodeStream(episodes, reader)
-    if capacity is not None:
-        return fill(
-            stream.pieces(), None, capacity, keep_newest, progress, settings
-        ), stream.summary
-    stored: list[Transition] = []
-    lengths = stream.count(stored.append, progress)
-    return fill(stored, lengths, None, keep_newest, progress, settings), stream.summary
-
-
-class EpisodeStream:
-    """Reads `episodes` once, in order. `summary` describes those that have been read so far."""
-
-    def __init__(self, episodes: Iterable[Source], reader: Reader) -> None:
-        self._episodes, self._reader, self.summary = episodes, reader, Summary()
-
-    def pieces(self, lengths: list[np.ndarray] | None = None) -> Iterator[Transition]:
-        """Yields batches of consecutive transitions, and appends episode lengths to `lengths`."""
-        shapes = ShapeChecker()
-        for number, (name, source) in enumerate(whole_episodes(self._episodes, self._reader)):
-            with errors_located_in(name):
-                steps = self._reader.read(source, is_episode=True)
-                if number and _has_rewards(steps.summary) != _has_rewards(self.summary):
-                    ours = "has" if _has_rewards(steps.summary) else "has no"
-                    raise ValueError(
-                        f"the episode {ours} 'rewards', unlike the episodes before it. Give "
-                        f"rewards for every episode or for none."
-                    )
-                yield from map(shapes.checked, steps.pieces)
-            self.summary = joined(self.summary, steps.summary)
-            if lengths is not None:
-                lengths.append(steps.episode_lengths)
-
-    def count(self, keep: Callable[[Transition], None], progress: bool) -> np.ndarray:
-        """Passes each batch of transitions to `keep`, and returns the lengths of the episodes."""
-        lengths = [np.zeros(0, int)]
-        with progress_bar("Reading episodes", None, progress) as advance:
-            for piece in self.pieces(lengths):
-                keep(piece)
-                advance(len(piece.reward))
-        return np.concatenate(lengths)
-
-
-def _has_rewards(summary: Summary) -> bool:
-    return not {"rewards", "previous_rewards"}.isdisjoint(summary.columns.values())
+    options = max_episode_steps, columns, extras, incomplete_steps, progress, report
+    loader = Loader(capacity, keep_newest, *options, **settings)
+    filled = loader.from_episodes(FillableBuffer, episodes)
+    loader.findings.warn()
+    return filled.buffer

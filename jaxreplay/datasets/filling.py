@@ -95,7 +95,9 @@ class Fillable(Protocol):
 Filled = TypeVar("Filled", bound=Fillable)
 
 
-class _FillableBuffer:
+class FillableBuffer:
+    """Gives an ordinary buffer the methods of `Fillable`."""
+
     def __init__(self, example: Transition, capacity: int, **settings: Any) -> None:
         self.buffer = init(example, capacity, **settings)
 
@@ -124,7 +126,7 @@ def fill(
     and may be None only if `capacity` is given. The other arguments are those of `from_arrays`.
     """
     options = capacity, keep_newest, progress, {**settings}
-    return fill_new(_FillableBuffer, pieces, episode_lengths, *options).buffer
+    return fill_new(FillableBuffer, pieces, episode_lengths, *options).buffer
 
 
 def fill_new(

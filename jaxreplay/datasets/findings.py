@@ -27,10 +27,10 @@ class Findings:
     longest: int = 0
     split_at: str | None = None
 
-    def warn(self) -> None:
-        """Gives the warnings. Call it from the public function, so that they point at the user."""
+    def warn(self, stacklevel: int = 3) -> None:
+        """Gives the warnings. By default they point at the caller of the calling function."""
         for message in self._messages():
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=stacklevel)
 
     def _messages(self) -> Iterator[str]:
         for cause, count in (+self.lost_rewards).items():

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from typing_extensions import Unpack
 
-from jaxreplay.datasets.episodes import fill_from_episodes
-from jaxreplay.datasets.filling import InitOptions, fill
-from jaxreplay.datasets.sources import Source, open_source
-from jaxreplay.datasets.steps import IncompleteSteps, Reader
-from jaxreplay.datasets.summary import Report, make_reporter
+from jaxreplay.datasets.filling import FillableBuffer, InitOptions
+from jaxreplay.datasets.loading import Loader
+from jaxreplay.datasets.sources import Source
+from jaxreplay.datasets.steps import IncompleteSteps
+from jaxreplay.datasets.summary import Report
 from jaxreplay.storage import Buffer
-
-# The d3rlpy library saves each episode under numbered names. For example, "observations_7_1" is
-# element 1 of the tuple observation in episode 7. This pattern captures those three parts, of which
-# the last is optional.
-_NUMBERED = re.compile(r"(.*?)_(\d+)(?:_(\d+))?")
 
 
 def from_arrays(
@@ -79,37 +72,8 @@ def from_arrays(
         >>> steps.obs.tolist(), steps.truncated.tolist()
         ([0, 1, 10, 11], [False, True, False, False])
     """
-    reader = Reader.checked(columns, extras, max_episode_steps, incomplete_steps)
-    report_summary = make_reporter(progress, report)
-    options = capacity, keep_newest, progress, settings
-    with open_source(data) as source:
-        if has_numbered_episodes(source):
-            buffer, summary = fill_from_episodes(numbered_episodes(source), reader, *options)
-        else:
-            pieces, lengths, summary = reader.read(source, is_episode=False)
-            buffer = fill(pieces, lengths, *options)
-    report_summary(summary)
-    reader.findings.warn()
-    return buffer
-
-
-def has_numbered_episodes(source: Mapping[str, Any]) -> bool:
-    return "observations" not in source and "terminated_0" in source
-
-
-def numbered_episodes(source: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields one dict of arrays for each episode in a file that was saved by d3rlpy 2.
-
-    Such a file puts the episode number in each name, as in "rewards_0" and "rewards_1". The yielded
-    dicts use the names without the number. An observation that is a tuple becomes a dict with the
-    keys "0", "1" and so on.
-    """
-    names: dict[int, list[re.Match[str]]] = {}
-    for match in filter(None, map(_NUMBERED.fullmatch, source)):
-        names.setdefault(int(match[2]), []).append(match)
-    for number in sorted(names):
-        episode: dict[str, Any] = {}
-        for match in names[number]:
-            within = episode if match[3] is None else episode.setdefault(match[1], {})
-            within[match[3] or match[1]] = source[match[0]]
-        yield episode
+    options = max_episode_steps, columns, extras, incomplete_steps, progress, report
+    loader = Loader(capacity, keep_newest, *options, **settings)
+    filled = loader.from_arrays(FillableBuffer, data)
+    loader.findings.warn()
+    return filled.buffer

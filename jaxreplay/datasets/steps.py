@@ -139,6 +139,8 @@ class Reader:
             table = find_table(source, {**self.columns, **roles}, self.extras, is_episode)
             table.boundary_columns |= discounts.team_columns(table)
             resets = _find_discontinuities(table)
+            if self.limit is not None:
+                validation.check_no_steps_are_missing(table)
             return table, find_boundaries(table, resets, self.limit, is_episode)
 
         def can_read(name: str, role: str) -> bool:

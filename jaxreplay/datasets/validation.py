@@ -1,7 +1,7 @@
 """Checks for signs that a dataset was misread, so that loading fails instead of storing bad data.
 
-One check looks for an unrecognized column, such as "was_truncated", that contradicts the episode
-ends that were found. The other looks for actions and rewards that are off by one step.
+The checks look for an unrecognized column, such as "was_truncated", that contradicts the episode
+ends that were found, for missing steps, and for actions and rewards that are off by one step.
 """
 
 from collections.abc import Callable, Mapping
@@ -97,6 +97,17 @@ def _skipped_steps(counter: np.ndarray, found: Boundaries) -> Flags:
     jumps = rows_before_jump(counter) & within & (rises > 0)
     counts_steps = (rises[within] == 1).any() or 2 * jumps.sum() < within.sum()
     return jumps & (counts_steps and bool((counter % 1 == 0).all()))
+
+
+def check_no_steps_are_missing(table: Table) -> None:
+    """Raises ValueError if a step counter skips steps, so that a time limit cannot be counted."""
+    for name in table.names_with_role("step_index"):
+        counter = table.boundary_columns[name]
+        if (rows_before_jump(counter)[:-1] & (counter[1:] > counter[:-1])).any():
+            raise ValueError(
+                f"data[{name!r}] skips steps, so the reader cannot count up to max_episode_steps. "
+                f"Leave out max_episode_steps, and flag the time limits in a 'truncated' column."
+            )
 
 
 def last_row_as_step(table: Table) -> dict[str, str]:

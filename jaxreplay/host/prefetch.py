@@ -13,6 +13,7 @@ import jax
 
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import scalars
+from jaxreplay.io.pieces import with_x64_setting
 
 # Python cannot interrupt a call in another thread. A call that is waiting for data may never
 # return, so leaving the `with` block waits for it no longer than this.
@@ -69,7 +70,8 @@ def prefetch(
         raise TypeError(
             f"device must be a jax.Device, such as jax.devices()[0], or a sharding, got {device!r}."
         )
-    return _running(_Prefetcher(function, device, scalars.whole_number("depth", depth)))
+    prefetcher = _Prefetcher(function, device, scalars.whole_number("depth", depth))
+    return prefetcher._running()  # noqa: SLF001
 
 
 class _Prefetcher:
@@ -82,7 +84,6 @@ class _Prefetcher:
         # A bounded queue would not do, because it lets the thread prepare one result too many.
         self._permits = threading.Semaphore(depth)
         self._stopped = self._exhausted = False
-        self.thread = threading.Thread(target=self._work, name="jaxreplay-prefetch", daemon=True)
 
     def __iter__(self) -> _Prefetcher:
         return self
@@ -104,11 +105,18 @@ class _Prefetcher:
             return result
         raise StopIteration
 
-    def stop(self) -> None:
-        self._stopped = True
-        self._permits.release()
-        self.thread.join(_SECONDS_TO_FINISH)
-        self._results = queue.SimpleQueue()  # frees the device memory of the unused results
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[_Prefetcher]:
+        work = with_x64_setting(self._work)
+        thread = threading.Thread(target=work, name="jaxreplay-prefetch", daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            self._stopped = True
+            self._permits.release()
+            thread.join(_SECONDS_TO_FINISH)
+            self._results = queue.SimpleQueue()  # frees the device memory of the unused results
 
     def _work(self) -> None:
         results = self._results
@@ -120,12 +128,3 @@ class _Prefetcher:
                 del moved  # otherwise this thread would keep a used batch in memory
         except BaseException as error:  # even SystemExit, or the consumer would wait forever
             results.put((None, error))
-
-
-@contextlib.contextmanager
-def _running(prefetcher: _Prefetcher) -> Iterator[_Prefetcher]:
-    prefetcher.thread.start()
-    try:
-        yield prefetcher
-    finally:
-        prefetcher.stop()

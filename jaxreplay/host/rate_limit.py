@@ -14,7 +14,7 @@ Call: TypeAlias = Literal["add", "sample"]
 
 @dataclasses.dataclass(frozen=True)
 class RateLimit:
-    """Makes a `Replay` hold the ratio of sampled rows to added transitions.
+    """Makes a `Replay` keep a fixed ratio between what is sampled and what is added.
 
     Without a limit, that ratio depends on how fast your actors and your learner happen to run. With
     a limit, the side that is ahead waits for the other.

@@ -3,49 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from typing_extensions import Self, Unpack
 
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, Scalar
-from jaxreplay.checks import arrays, scalars
-from jaxreplay.checks.records import describe_example
+from jaxreplay.checks import scalars
 from jaxreplay.datasets.sources import Source
 from jaxreplay.host import saving
-from jaxreplay.host.filling import DatasetOptions, Filling, fill_from_arrays, fill_from_episodes
-from jaxreplay.host.observations import Observations, stack_of_handles
+from jaxreplay.host.contents import Contents
+from jaxreplay.host.filling import DatasetOptions, LowMemoryLoader
 from jaxreplay.host.rate_limit import Balance, RateLimit, check_rate_limit
+from jaxreplay.host.signals import uninterrupted
 from jaxreplay.host.steps import StepReader, Steps
-from jaxreplay.host.transfers import check_not_traced, on_cpu, to_host
-from jaxreplay.host.turns import Turns, uninterrupted
-from jaxreplay.io import background, manifest, places
-from jaxreplay.io.checkpoints import read_newest
-from jaxreplay.io.pieces import with_x64_setting
-from jaxreplay.io.structure import Json
-from jaxreplay.operations import adding, queries, updating
-from jaxreplay.operations.making import default_min_episode_length, init
+from jaxreplay.host.transfers import on_cpu, to_host
+from jaxreplay.host.turns import Turns
+from jaxreplay.operations import queries, updating
 from jaxreplay.operations.sample import sample
 from jaxreplay.operations.sample_sequences import sample_sequences
 from jaxreplay.operations.staging import Staged
 from jaxreplay.options import FrameStack, Prioritized, Starts
-from jaxreplay.options.frame_stack import stacked_leaves
 from jaxreplay.records import Batch, Draw, Index, Sequence, Stats, Transition
 from jaxreplay.runtime.jitting import jit
-from jaxreplay.storage import Buffer, Metadata, Split
-
-# `extend` writes steps in blocks of one length, so that it is compiled once. A block has at most
-# this many steps of each environment, and this many bytes apart from its observations.
-_BLOCK_STEPS, _BLOCK_BYTES = 128, 2**18
+from jaxreplay.storage import Buffer, Split
 
 Sampled = TypeVar("Sampled", Batch, Sequence)
 
@@ -76,7 +61,7 @@ class Replay:
         capacity: The total number of transitions in all environments. See `init`.
         directory: A new or empty folder. The observations are then kept there in memory-mapped
             files, which `close` deletes. With None they are kept in RAM, as all other fields are.
-        rate_limit: A `RateLimit`, which holds the ratio of sampled rows to added transitions.
+        rate_limit: A `RateLimit`, which fixes how much is sampled for each added transition.
         seed: The seed of the random keys that sampling uses.
         num_envs: The total number of environments of all actors. None means one environment, and
             transitions that have no environment axis.
@@ -115,41 +100,15 @@ class Replay:
         min_episode_length: int | None = None,
         starts: Starts | None = None,
     ) -> None:
-        self._spec = spec = describe_example(example)
-        if any(scalars.is_key(leaf.dtype) for leaf in jax.tree.leaves(spec.obs)):
-            raise TypeError("example.obs contains a PRNG key. Store its jax.random.key_data.")
-        if frame_stack is not None:
-            scalars.instance("frame_stack", frame_stack, FrameStack, "FrameStack(4)")
-            stacked_leaves(frame_stack, spec.obs)  # raises if the stack does not fit the frames
-        if min_episode_length is None:
-            min_episode_length = default_min_episode_length(spec.obs, frame_stack)
+        rate_limit = check_rate_limit(rate_limit)
         self._key = on_cpu(jax.random.key(scalars.whole_number("seed", seed, minimum=0)))
-        handle = jax.tree.map(lambda _: np.int32(0), spec.obs)
-        self._buffer = init(
-            spec.replace(obs=handle, next_obs=handle),
-            capacity,
-            num_envs=num_envs,
-            frame_stack=stack_of_handles(frame_stack),
-            priority=priority,
-            min_episode_length=min_episode_length,
-            starts=starts,
-            device=jax.local_devices(backend="cpu")[0],
+        options = {"num_envs": num_envs, "priority": priority, "starts": starts}
+        self._contents = contents = Contents(
+            example, capacity, directory, frame_stack, min_episode_length, **options
         )
-        self.capacity, self.num_envs = self._buffer.capacity, self._buffer.num_envs
-        self._frame_stack, self._reader = frame_stack, StepReader(spec, self.num_envs)
-        self._turns = Turns()
-        self._limit_rate(check_rate_limit(rate_limit))
-
-        envs, metadata = self.num_envs or 1, Metadata(self._buffer)
-        step_bytes, slots = envs * arrays.size_of(metadata.spec), metadata.observation_slots
-        # A step takes up to two rows of observations, and a block must not use any row twice.
-        self._block_length = max(min(_BLOCK_STEPS, _BLOCK_BYTES // step_bytes, slots // 2), 1)
-        self._directory = None if directory is None else Path(directory).expanduser().resolve()
-        with contextlib.ExitStack() as cleanup:
-            self._observations = Observations(
-                spec.obs, envs, slots, frame_stack, self._directory, cleanup
-            )
-            self._delete_files = weakref.finalize(self, cleanup.pop_all().close)
+        self.capacity, self.num_envs = contents.buffer.capacity, contents.buffer.num_envs
+        self._reader, self._turns = StepReader(contents.spec, self.num_envs), Turns()
+        self._limit_rate(rate_limit)
 
     @classmethod
     def from_episodes(
@@ -179,7 +138,7 @@ class Replay:
             >>> len(jrp.host.Replay.from_episodes([episode, episode], progress=False))
             4
         """
-        return cls._filled(fill_from_episodes, episodes, directory, {**options})
+        return cls._filled(LowMemoryLoader.from_episodes, episodes, directory, **options)
 
     @classmethod
     def from_arrays(
@@ -210,7 +169,7 @@ class Replay:
             >>> len(jrp.host.Replay.from_arrays(data, progress=False))
             3
         """
-        return cls._filled(fill_from_arrays, data, directory, {**options})
+        return cls._filled(LowMemoryLoader.from_arrays, data, directory, **options)
 
     @classmethod
     def load(
@@ -248,22 +207,16 @@ class Replay:
             Replay(1 of 8 transitions, in RAM)
         """
         # These checks come first, because an error during the reading is blamed on the checkpoint.
-        example, rate_limit = saving.check_like(like), check_rate_limit(rate_limit)
+        rate_limit = check_rate_limit(rate_limit)
         seed = scalars.whole_number("seed", seed, minimum=0)
-        directory = None if directory is None else Path(directory)
+        directory = None if directory is None else os.fspath(directory)
 
-        def read(data: places.Data, saved: Json) -> Any:
-            on_error.close()  # A save by another process can make the reading start again.
-            ordinary = saving.saved_shapes(saved, example)
-            spec, options = Metadata(ordinary).spec, saving.options_of(ordinary)
-            replay = on_error.enter_context(cls(spec, directory=directory, seed=seed, **options))
-            replay._restore(data, saved, ordinary)
-            replay._limit_rate(rate_limit)
-            return replay
+        def make(example: Transition, **options: Any) -> tuple[Self, Contents]:
+            replay = cls(example, directory=directory, seed=seed, **options)
+            return replay, replay._contents
 
-        with contextlib.ExitStack() as on_error:
-            replay = read_newest(places.resolve(path), read)
-            on_error.pop_all()
+        replay = saving.load(path, like, make)
+        replay._limit_rate(rate_limit)
         return replay
 
     def add(
@@ -277,9 +230,9 @@ class Replay:
     ) -> None:
         """Copies one step from each of some environments into this `Replay`.
 
-        Episodes and unflagged resets are handled as in `jaxreplay.add`. Give each actor thread its
-        own environments, because the steps of one environment must arrive in order. A call that
-        raises an error adds nothing.
+        The ends of episodes are handled as in `jaxreplay.add`. Give each actor thread its own
+        environments, because the steps of one environment must arrive in order. A call that
+        rejects its input or times out adds nothing.
 
         Args:
             transition: A `Transition` whose leaves have the shape `[len(envs), ...]`.
@@ -302,7 +255,7 @@ class Replay:
             >>> replay.stats().sizes.tolist()
             [1, 0, 1]
         """
-        steps = self._reader.read(self._buffer, transition, envs, mask, priority, False)
+        steps = self._reader.read(self._contents.buffer, transition, envs, mask, priority, False)
         self._write(steps, 1, timeout)
 
     def extend(
@@ -336,8 +289,8 @@ class Replay:
         """
         if isinstance(transitions, Staged):
             transitions, mask = transitions.unpack(self._reader.check_envs(envs)[1], mask)
-        steps = self._reader.read(self._buffer, transitions, envs, mask, priority, True)
-        self._write(steps, self._block_length, timeout)
+        steps = self._reader.read(self._contents.buffer, transitions, envs, mask, priority, True)
+        self._write(steps, self._contents.block_length, timeout)
 
     def sample(
         self,
@@ -401,7 +354,7 @@ class Replay:
     ) -> Sequence:
         """Returns a random batch of sequences of consecutive steps, with time as the first axis.
 
-        A rate limit counts each sequence as one row. If the `Replay` was made with a `Starts`, then
+        A rate limit counts a whole sequence as one sample. If the `Replay` has a `Starts`, then
         `length`, `burn_in` and `cross_episodes` default to the values given there.
 
         Args:
@@ -457,26 +410,34 @@ class Replay:
         index, priority = to_host((index, priority))
         with self._turns.lock, uninterrupted():
             self._turns.check_open()
-            self._commit(updating.update_priorities(self._buffer, index, priority, donate=True))
+            buffer = updating.update_priorities(self._contents.buffer, index, priority, donate=True)
+            self._contents.set_buffer(buffer)
 
     def can_sample(self, minimum: int = 1, *, per_env: bool = False) -> bool:
         """Returns whether enough transitions are stored to start sampling.
 
-        The rate limit plays no part in the result.
+        Unlike `len(replay) >= minimum`, this also checks that at least one transition can be drawn,
+        which a `Starts` or priorities of 0 may prevent. The rate limit plays no part in the result.
 
         Args:
             minimum: The number of stored transitions to require.
             per_env: Whether every environment must have that many by itself.
+
+        Returns:
+            A Python bool.
 
         Example:
             >>> jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8).can_sample()
             False
         """
         with self._turns.lock:
-            return bool(queries.can_sample(self._buffer, minimum, per_env=per_env))
+            return bool(queries.can_sample(self._contents.buffer, minimum, per_env=per_env))
 
     def stats(self) -> Stats:
-        """Returns each environment's size, and counts of events such as unflagged resets.
+        """Returns each environment's size, and counts of events such as overwritten transitions.
+
+        Returns:
+            The `Stats` that `jaxreplay.stats` describes, in NumPy arrays.
 
         Example:
             >>> replay = jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8, num_envs=2)
@@ -484,7 +445,7 @@ class Replay:
             [0, 0]
         """
         with self._turns.lock:
-            return to_host(queries.stats(self._buffer))
+            return to_host(queries.stats(self._contents.buffer))
 
     def save(
         self,
@@ -518,30 +479,7 @@ class Replay:
             ...     int(jrp.size(jrp.load(path)))
             1
         """
-        place, metadata = places.resolve(path), manifest.checked_metadata(metadata)
-        if self._directory and Path(str(place)).is_relative_to(self._directory):
-            raise ValueError(
-                f"{place} is inside this Replay's directory, which must hold nothing else. Save to "
-                f"another folder."
-            )
-        if scalars.switch("wait", wait):
-            background.wait_for(str(place))
-        with contextlib.ExitStack() as frozen:
-            with self._turns.lock:
-                frozen.enter_context(self._turns.saving())
-                # The save needs its own buffer, because `update_priorities` donates this one.
-                state = jax.tree.map(jnp.copy, self._buffer), self._observations
-            check_not_traced(jax.tree.leaves(state[0])[0])
-
-            def write(until_done: contextlib.ExitStack) -> None:
-                with until_done:
-                    saving.write(place, *state, self._spec, self._frame_stack, metadata)
-
-            job = functools.partial(write, frozen.pop_all())
-        if wait:
-            job()
-            return None
-        return background.submit(str(place), with_x64_setting(job), skippable=False)
+        return saving.save(path, self._contents, self._turns, wait, metadata)
 
     def close(self) -> None:
         """Frees the observations, deletes their files, and makes waiting calls raise `Closed`.
@@ -554,13 +492,11 @@ class Replay:
         """
         with self._turns.lock:
             self._turns.close()
-            # A thread that is still copying a batch has its own reference to the observations.
-            vars(self).pop("_observations", None)
-            self._delete_files()
+            self._contents.close()
 
     def __len__(self) -> int:
         with self._turns.lock:
-            return int(queries.size(self._buffer))
+            return int(queries.size(self._contents.buffer))
 
     def __enter__(self) -> Self:
         return self
@@ -569,7 +505,7 @@ class Replay:
         self.close()
 
     def __repr__(self) -> str:
-        place = "closed" if self._turns.closed else f"in {self._directory or 'RAM'}"
+        place = "closed" if self._turns.closed else f"in {self._contents.directory or 'RAM'}"
         return f"Replay({len(self):,} of {self.capacity:,} transitions, {place})"
 
     def __reduce__(self) -> Any:
@@ -579,23 +515,21 @@ class Replay:
         )
 
     @classmethod
-    def _filled(
-        cls, fill: Callable[..., Self], data: Any, directory: Any, options: dict[str, Any]
-    ) -> Self:
+    def _filled(cls, fill: Callable[..., Self], data: Any, directory: Any, **options: Any) -> Self:
+        """Returns the `Replay` that `fill`, a method of a loader, creates and fills with `data`."""
         # The rate limit begins after the filling, which it would otherwise stop.
         rate_limit = check_rate_limit(options.pop("rate_limit", None))
+        loader = LowMemoryLoader(directory=directory, **options)
         with contextlib.ExitStack() as on_error:
 
             def make(example: Transition, capacity: int, **settings: Any) -> Replay:
                 return on_error.enter_context(cls(example, capacity, **settings))
 
-            replay = fill(make, data, Filling(directory=directory, **options))
+            replay = fill(loader, make, data)
+            loader.findings.warn(stacklevel=4)
             replay._limit_rate(rate_limit)
             on_error.pop_all()
         return replay
-
-    def _restore(self, data: places.Data, saved: Json, ordinary: Buffer) -> None:
-        self._buffer = saving.read(data, saved, ordinary, self._buffer, self._observations)
 
     def _limit_rate(self, limit: RateLimit | None) -> None:
         if limit is not None:
@@ -606,21 +540,8 @@ class Replay:
         with self._turns.lock:
             self._turns.wait("add", count, timeout)
             with uninterrupted():
-                for block in steps.blocks(block_length):
-                    self._write_block(block, block_length)
+                self._contents.write(steps, block_length)
                 self._turns.record("add", count)
-
-    def _write_block(self, block: Steps, length: int) -> None:
-        new = block.observations()
-        handles = self._observations.choose_handles(new)
-        steps, mask, priority = block.for_buffer(handles, length, self.num_envs)
-        self._commit(adding.extend(self._buffer, steps, mask=mask, priority=priority, donate=True))
-        self._observations.wait_for_readers(handles)
-        self._observations.write(new, handles)
-
-    def _commit(self, buffer: Buffer) -> None:
-        check_not_traced(jax.tree.leaves(buffer)[0])
-        self._buffer = buffer
 
     def _sample(
         self,
@@ -635,7 +556,11 @@ class Replay:
             with self._turns.lock:
                 self._turns.wait("sample", rows, timeout)
                 next_key, key = _split(self._key) if key is None else (self._key, key)
-                observations, batch = self._observations, to_host(read(self._buffer, key))
+                observations = self._contents.observations
+                batch = to_host(read(self._contents.buffer, key))
+                # An actor may wait for the copy below while it holds the lock. A signal handler
+                # that ran during the copy and saved this `Replay` would then wait forever.
+                reading.enter_context(uninterrupted())
                 reading.enter_context(observations.protected((batch.obs, batch.next_obs)))
                 self._key = next_key
                 self._turns.record("sample", rows)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from jaxreplay.checks import scalars
 from jaxreplay.host.rate_limit import Balance, Call
@@ -15,8 +13,6 @@ from jaxreplay.host.rate_limit import Balance, Call
 # A waiting thread wakes this often, in seconds. Python notices Ctrl-C only when it is awake, if
 # the operating system gave the signal to another thread.
 _WAKE_PERIOD = 0.1
-# Ctrl-C, and the signals with which job schedulers announce that they will stop a program.
-_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
 
 
 class Closed(RuntimeError):
@@ -46,7 +42,7 @@ class Turns:
         self.balance: Balance | None = None
         self.closed = False
         self._changed = threading.Condition(self.lock)
-        self._saves = 0
+        self._saves: set[object] = set()  # one token for each unfinished save
 
     def check_open(self) -> None:
         if self.closed:
@@ -62,7 +58,7 @@ class Turns:
         self.check_open()
         if balance:
             balance.announce(call, count)
-        while (saving := call == "add" and self._saves) or not (
+        while (saving := call == "add" and bool(self._saves)) or not (
             balance is None or balance.admits(call, count)
         ):
             if balance:
@@ -86,42 +82,26 @@ class Turns:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        """Makes every call that adds steps wait until the `with` block ends."""
-        with self.lock:
-            self.check_open()
-            self._saves += 1
+        """Makes every call that adds steps wait until the `with` block ends.
+
+        The caller must hold `lock` at the start of the block.
+        """
+        self.check_open()
+        token = object()
         try:
+            self._saves.add(token)
             yield
         finally:
-            with self.lock:
-                self._saves -= 1
-                self._changed.notify_all()
+            # The save must not wait for the lock, because a signal handler that holds the lock may
+            # be waiting for the save. A call that is not notified wakes after `_WAKE_PERIOD`.
+            self._saves.discard(token)
+            if self.lock.acquire(blocking=False):
+                try:
+                    self._changed.notify_all()
+                finally:
+                    self.lock.release()
 
     def close(self) -> None:
         with self.lock:
             self.closed = True
             self._changed.notify_all()
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Delays Ctrl-C and other requests to stop until the `with` block ends.
-
-    Their handlers then never see a half-done write, so a program can catch `KeyboardInterrupt` and
-    save its `Replay`.
-    """
-    # Python runs signal handlers only in the main thread.
-    signals = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    handlers: dict[int, Any] = {}
-    received: dict[int, Any] = {}
-    try:
-        for number in signals:
-            if callable(handler := signal.getsignal(number)):
-                handlers[number] = handler
-                signal.signal(number, received.__setitem__)
-        yield
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
-        for each, frame in received.items():
-            handlers[each](each, frame)

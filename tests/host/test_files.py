@@ -133,6 +133,16 @@ def test_from_arrays_shows_progress_and_starts_a_rate_limit_in_balance(capsys):
         replay.sample(9, timeout=0)
 
 
+@pytest.mark.parametrize("container", [list, iter, None])
+def test_a_warning_counts_each_loss_once_and_points_at_the_caller(container):
+    demo = {"observations": [0, 1], "actions": [0, 0], "rewards": [0, 1], "timeouts": [0, 1]}
+    demo["terminals"] = [0, 0]
+    read = Replay.from_episodes if container else Replay.from_arrays
+    with pytest.warns(UserWarning, match="dropped 1 nonzero reward") as caught:
+        read(container([demo]) if container else demo, progress=False)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_dataset_that_fails_leaves_no_files(tmp_path):
     with pytest.raises(ValueError, match="more than capacity"):
         Replay.from_episodes(episodes(5), directory=tmp_path, capacity=20, progress=False)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxreplay as jrp
 from jaxreplay.host.prefetch import prefetch
+from tests.versions import enable_x64
 
 
 def threads():
@@ -119,3 +120,13 @@ def test_bad_arguments_raise_and_start_no_thread():
     assert not threads()
     with prefetch(lambda: "text") as results, pytest.raises(TypeError, match="valid JAX type"):
         next(results)
+
+
+def test_the_thread_keeps_the_callers_64_bit_mode():
+    with enable_x64(True), prefetch(lambda: np.int64(2**40)) as results:
+        assert next(results).item() == 2**40
+
+
+def test_the_iterator_has_no_public_members():
+    with prefetch(lambda: 0) as results:
+        assert [name for name in dir(results) if not name.startswith("_")] == []

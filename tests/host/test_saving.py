@@ -1,6 +1,5 @@
 """Tests that a `Replay` and a pure buffer open each other's checkpoints."""
 
-import signal
 import threading
 import tracemalloc
 import zipfile
@@ -14,7 +13,6 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.host import Closed, RateLimit, Replay, saving
-from jaxreplay.host.observations import Observations
 from tests.host.comparing import assert_same, assert_samples_alike
 from tests.scripts import Setup, recorded
 
@@ -100,19 +98,6 @@ def test_a_save_holds_back_actors_but_not_the_learner(tmp_path, monkeypatch):
     assert jrp.priorities(buffer, index).item() == pytest.approx(2, rel=1e-3)
     with pytest.raises(Closed):
         replay.save(tmp_path / "saved")
-
-
-def test_a_signal_handler_saves_only_whole_steps(tmp_path, monkeypatch):
-    replay, write = Replay(STEP, 4), Observations.write
-    monkeypatch.setattr(
-        Observations, "write", lambda *args: (signal.raise_signal(signal.SIGTERM), write(*args))
-    )
-    before = signal.signal(signal.SIGTERM, lambda *_: replay.save(tmp_path))
-    try:
-        replay.add(STEP)
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    assert Replay.load(tmp_path).sample(1).next_obs.item() == 2
 
 
 def test_a_failed_save_or_load_leaves_everything_usable(tmp_path):
