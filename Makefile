@@ -84,7 +84,7 @@ bench: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
 
 bench-loop: $(VENV)/has-loop-benchmarks
-	$(BIN)/python -m benchmarks python_loop pools
+	$(BIN)/python -m benchmarks python_loop pools host
 
 # Checks and times JAX's default device. JAX="jax[cuda13]" or JAX="jax[tpu]" installs that first.
 accelerator-report: $(VENV)/has-test $(VENV)/has-benchmarks

@@ -30,8 +30,8 @@ def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) ->
     """
     if not _may_cast(array.dtype, dtype):
         raise TypeError(
-            f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or give "
-            f"init an example with that dtype."
+            f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or use "
+            f"an example with that dtype."
         )
     if isinstance(array, np.ndarray) and (largest := _float_limit(array.dtype, dtype)):
         _check_stays_finite(name, array, dtype, largest, mask)

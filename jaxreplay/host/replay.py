@@ -19,10 +19,10 @@ from jaxreplay.host import saving
 from jaxreplay.host.contents import Contents
 from jaxreplay.host.filling import DatasetOptions, LowMemoryLoader
 from jaxreplay.host.rate_limit import Balance, RateLimit, check_rate_limit
-from jaxreplay.host.signals import uninterrupted
 from jaxreplay.host.steps import StepReader, Steps
 from jaxreplay.host.transfers import on_cpu, to_host
 from jaxreplay.host.turns import Turns
+from jaxreplay.io.signals import uninterrupted
 from jaxreplay.operations import queries, updating
 from jaxreplay.operations.sample import sample
 from jaxreplay.operations.sample_sequences import sample_sequences

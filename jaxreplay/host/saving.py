@@ -16,13 +16,13 @@ import numpy as np
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import describe_example
 from jaxreplay.host.contents import Contents
-from jaxreplay.host.signals import uninterrupted
 from jaxreplay.host.turns import Turns
 from jaxreplay.io import background, checkpoints, groups, manifest, places, structure
 from jaxreplay.io.description import allocate, check_matches_like, describe, spec_of
 from jaxreplay.io.parts import Table
 from jaxreplay.io.pieces import with_x64_setting
 from jaxreplay.io.places import Data, Place
+from jaxreplay.io.signals import uninterrupted
 from jaxreplay.io.structure import Json
 from jaxreplay.operations.making import init
 from jaxreplay.options import Prioritized

@@ -36,6 +36,7 @@ from jaxreplay.io.description import (
     spec_of,
 )
 from jaxreplay.io.places import Data, Place
+from jaxreplay.io.signals import uninterrupted
 from jaxreplay.io.structure import Json
 from jaxreplay.runtime.placement import check_memory_kind
 from jaxreplay.storage import Store, check_not_donated
@@ -130,15 +131,19 @@ def save(
         )
     else:
         local, write = flashbax_states.arrays_of(buffer), _write_flashbax_state
-    if wait:
-        background.wait_for(str(place))
-        write(place, description, local)
-        return None
-    if multiprocess:
-        # The processes could disagree on which saves to skip, so here a save waits for its turn.
-        background.wait_for(str(place), at_most=1)
-    write = functools.partial(write, place, description, pieces.copy_to_host(local))
-    return background.submit(str(place), pieces.with_x64_setting(write), skippable=not multiprocess)
+    # A signal handler that saved to this path would wait for ever for the lock held below.
+    with uninterrupted(delay_ctrl_c=False):
+        if wait:
+            background.wait_for(str(place))
+            write(place, description, local)
+            return None
+        if multiprocess:
+            # The processes could disagree on which saves to skip, so here a save waits for its turn.
+            background.wait_for(str(place), at_most=1)
+        write = functools.partial(write, place, description, pieces.copy_to_host(local))
+        return background.submit(
+            str(place), pieces.with_x64_setting(write), skippable=not multiprocess
+        )
 
 
 def load(

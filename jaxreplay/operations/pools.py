@@ -53,7 +53,8 @@ def insert(
             not in the batch.
         priority: The items' priorities in a prioritized pool, with the shape `[batch]`. Priorities
             decide how often an item is sampled, and not whether it is kept. The default is the
-            largest priority that the pool has stored so far, which starts at 1.
+            largest priority that the pool has stored so far, which starts at 1. That default
+            also replaces a NaN or infinite priority, which is counted in `stats(pool).refused`.
         donate: Whether to write in place, which makes the `pool` you passed unusable. See `add`.
 
     Returns:

@@ -74,8 +74,8 @@ def resize(
     """
     if isinstance(buffer, storage.Pool):
         raise TypeError(
-            "resize keeps the newest data, but a pool's items have no order in time. Make a new "
-            "pool with init_pool, and insert the items that peek returns."
+            "resize keeps the newest data, but a pool's items have no order in time. A pool keeps "
+            "the capacity that you gave to init_pool."
         )
     storage.check_scannable("resize", buffer)
     if min_episode_length is not None and not isinstance(buffer, Buffer):

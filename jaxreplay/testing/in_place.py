@@ -93,9 +93,9 @@ def assert_in_place(
     names = dict(_watched(lowered.args_info))
     if not names:
         raise ValueError(
-            "There is no Buffer or Ring among the arguments, so there is nothing to check. If fn "
-            "creates its own buffer, check the inner step that takes the buffer as an argument, "
-            "such as the body of its scan."
+            "There is no Buffer or Ring among the arguments, and no Pool, so there is nothing to "
+            "check. If fn creates its own buffer, check the inner step that takes the buffer as an "
+            "argument, such as the body of its scan."
         )
     compiled = lowered.compile()
     used = used_arguments(compiled)

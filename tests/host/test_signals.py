@@ -1,6 +1,5 @@
 """Tests that a signal handler can save a `Replay`, whichever call the signal interrupts."""
 
-import contextlib
 import signal
 import threading
 import time
@@ -13,31 +12,10 @@ from jaxreplay.host import Replay, saving
 from jaxreplay.host.observations import Observations
 from jaxreplay.io import places
 from jaxreplay.operations import updating
+from tests.signals import handled, signal_at_next_call
 
 STEP = jrp.Transition(1, 0, 1.0, False, False, 2)
 PATIENCE = 60  # seconds after which a test fails instead of hanging
-
-
-@contextlib.contextmanager
-def handled(number, handler):
-    before = signal.signal(number, lambda *_: handler())
-    try:
-        yield
-    finally:
-        signal.signal(number, before)
-
-
-def signal_at_next_call(monkeypatch, owner, name, number=signal.SIGTERM, first=lambda: None):
-    """Makes the next call of `owner.name` run `first`, raise a signal, and then go on as usual."""
-    original = getattr(owner, name)
-
-    def replacement(*args, **options):
-        monkeypatch.setattr(owner, name, original)
-        first()
-        signal.raise_signal(number)
-        return original(*args, **options)
-
-    monkeypatch.setattr(owner, name, replacement)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2"])

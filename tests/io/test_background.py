@@ -1,6 +1,7 @@
 """Tests of `save(..., wait=False)`, and of the metadata that is saved with a buffer."""
 
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from jaxreplay.io import groups
 from tests.compat.test_open_state import one_to_five
 from tests.helpers import KEY, counting_ring
 from tests.io.test_safety import first_item, python
+from tests.signals import handled, signal_at_next_call
 from tests.versions import enable_x64
 
 
@@ -134,3 +136,14 @@ def test_a_large_buffer_is_copied_before_save_returns(tmp_path, disk, dtype):
     disk.set()
     saving.result()
     assert (np.asarray(jrp.peek(jrp.load(tmp_path)).data) == 1).all()
+
+
+def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, monkeypatch):
+    def save_last_step():
+        assert jrp.load_metadata(tmp_path) == {"step": 1}  # the interrupted save has finished
+        jrp.save(tmp_path, counting_ring(2), metadata={"step": 2})
+
+    signal_at_next_call(monkeypatch, groups, "write")
+    with handled(signal.SIGTERM, save_last_step):
+        jrp.save(tmp_path, counting_ring(2), metadata={"step": 1})
+    assert jrp.load_metadata(tmp_path) == {"step": 2}

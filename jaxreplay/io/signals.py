@@ -1,4 +1,4 @@
-"""Delays signal handlers until a `Replay` is in a state in which they can save it."""
+"""Delays signal handlers during a save or a write to a `Replay`, so that they can safely save."""
 
 import contextlib
 import signal
