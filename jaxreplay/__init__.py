@@ -53,7 +53,7 @@ from jaxreplay.views.priorities import priorities
 from jaxreplay.views.sequences import sequences
 from jaxreplay.views.transitions import transitions
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

@@ -1,7 +1,7 @@
 """Builds the buffers and other objects that each release saved in `release-<version>.zip`.
 
-This module uses only public names, so it runs on older releases too. To write the archive for a new
-release, run `python -m tests.io.released FILE`. Never change an existing archive.
+This module uses only public names, so older releases can import it too. To write the archive for a
+new release, run `python -m tests.io.released FILE`. Never change an existing archive.
 """
 
 import shutil
@@ -20,6 +20,7 @@ import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
 
 PRIORITY = jrp.Prioritized(alpha=1.0, epsilon=0.5)
+RESERVOIR_CAPACITY = 52
 
 
 def steps(start, stop):
@@ -99,6 +100,35 @@ def windows():
     return _filled(jrp.init_ring, ring_items(0, 50), 40, priority=PRIORITY, starts=starts)
 
 
+def differentiable():
+    return _filled(jrp.init, discounted_steps(0, 50), 16, differentiable=True)
+
+
+def pool_items(start, stop):
+    return {"number": np.arange(start, stop), "obs": steps(start, stop).obs[:, 0]}
+
+
+def insert(pool, items):
+    """Inserts items into a pool from `best_items` or from `reservoir`."""
+    if pool.capacity == RESERVOIR_CAPACITY:
+        return jrp.insert(pool, items, jax.random.key(0))
+    return jrp.insert(pool, items, score=items["number"] * 7 % 11 - 5, priority=items["number"] % 5)
+
+
+def _filled_pool(capacity, **options):
+    items = pool_items(0, 50)
+    return insert(jrp.init_pool(jax.tree.map(lambda x: x[0], items), capacity, **options), items)
+
+
+def best_items():
+    return _filled_pool(20, evict=jrp.LowestScore(), priority=PRIORITY)
+
+
+def reservoir():
+    """Returns a reservoir that is not yet full, so its items do not depend on JAX's version."""
+    return _filled_pool(RESERVOIR_CAPACITY, evict=jrp.Reservoir())
+
+
 DROP_INS = {
     "uniform": fbx.make_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
     "prioritised": fbx.make_prioritised_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
@@ -118,12 +148,14 @@ def drop_in(name):
 
 VALUES = {make.__name__: make for make in (plain, rich, rich_from_a_gpu, ring, normalizer)}
 SINCE_0_2 = {make.__name__: make for make in (episodes, windows)}
+SINCE_0_3 = {make.__name__: make for make in (differentiable, best_items, reservoir)}
+ALL_VALUES = VALUES | SINCE_0_2 | SINCE_0_3
 
 
 def write(archive):
     state = {
         "step": 50,
-        "replay": {name: make() for name, make in (VALUES | SINCE_0_2).items()},
+        "replay": {name: make() for name, make in ALL_VALUES.items()},
         "drop_in": {name: drop_in(name) for name in DROP_INS},
     }
     with tempfile.TemporaryDirectory() as folder, orbax.StandardCheckpointer() as checkpointer:

@@ -29,6 +29,9 @@ MORE_DATA = {
     "rich": released.rich_steps,
     "episodes": released.discounted_steps,
     "windows": released.ring_items,
+    "differentiable": released.discounted_steps,
+    "best_items": released.pool_items,
+    "reservoir": released.pool_items,
 }
 
 
@@ -44,7 +47,8 @@ def observe_before_and_after_extend(store, later):
     def seen(store):
         return jrp.peek(store), jrp.sample(store, KEY, 64), jrp.stats(store)
 
-    return seen(store), seen(jrp.extend(store, later))
+    write = released.insert if isinstance(store, jrp.Pool) else jrp.extend
+    return seen(store), seen(write(store, later))
 
 
 def assert_same_behaviour(name, opened, rebuilt):
@@ -74,6 +78,14 @@ def test_the_features_added_in_release_0_2_load(folder, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("folder", ARCHIVES[2:], ids=lambda archive: archive.stem, indirect=True)
+@pytest.mark.parametrize("layout", [pytest.param("cpu", marks=pytest.mark.gate), "tpu"])
+@pytest.mark.parametrize("name", released.SINCE_0_3)
+def test_the_features_added_in_release_0_3_load(folder, name, layout):
+    assert_every_loader_works(folder, name, layout)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ARCHIVES[1:], ids=lambda archive: archive.stem, indirect=True)
 @pytest.mark.gate
 def test_released_states_of_the_drop_in_load(folder):
@@ -84,8 +96,13 @@ def test_released_states_of_the_drop_in_load(folder):
     assert_same_drop_ins(from_flax["drop_in"], rebuilt)
     if READS_ARCHIVES:
         raw = without_a_target(folder / "orbax")
-        with pytest.raises(ValueError, match="jaxreplay_upgrade"):
-            own_checkpoints.restore(folder / "orbax", raw | {"drop_in": rebuilt})
+        like = raw | {"drop_in": rebuilt}
+        restore = functools.partial(own_checkpoints.restore, folder / "orbax", like)
+        if "0.2.0" in folder.name:  # that release kept the drop-in's steps in a ring
+            with pytest.raises(ValueError, match="jaxreplay_upgrade"):
+                restore()
+        else:
+            assert_same_drop_ins(restore()["drop_in"], rebuilt)
         likes = jax.eval_shape(lambda: rebuilt)
         upgraded = {name: jrp.upgrade(raw["drop_in"][name], like=likes[name]) for name in rebuilt}
         assert_same_drop_ins(upgraded, rebuilt)
@@ -111,7 +128,7 @@ def assert_every_loader_works(folder, name, layout):
     kind, data = name.removesuffix("_from_a_gpu"), (folder / "flax.msgpack").read_bytes()
     with laid_out_for(layout):
         rebuilt, loaded = (
-            (released.VALUES | released.SINCE_0_2)[kind](),
+            released.ALL_VALUES[kind](),
             jrp.load(folder / "save" / name),
         )
     like = jax.eval_shape(lambda: rebuilt)
