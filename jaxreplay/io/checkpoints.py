@@ -138,7 +138,7 @@ def save(
             write(place, description, local)
             return None
         if multiprocess:
-            # The processes could disagree on which saves to skip, so here a save waits for its turn.
+            # The processes could disagree on which saves to skip, so a save waits for its turn.
             background.wait_for(str(place), at_most=1)
         write = functools.partial(write, place, description, pieces.copy_to_host(local))
         return background.submit(
