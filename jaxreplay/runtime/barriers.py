@@ -22,16 +22,16 @@ import numpy as np
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.runtime.mapped import vary_with
-from jaxreplay.runtime.versions import optimization_barrier, varying_axes
+from jaxreplay.runtime.versions import CPU_KEEPS_BARRIERS, optimization_barrier, varying_axes
 
 _SCATTERS: dict[str, Any] = {
     "set": jax.lax.scatter,
     "add": jax.lax.scatter_add,
     "max": jax.lax.scatter_max,
 }
-# `_write_nothing` writes at these positions. They are out of range, so the write changes nothing.
 # `_write_nothing` puts up to this many unused values into the compiled program as a constant.
 _MOST_CONSTANT_VALUES = 128
+# `_write_nothing` writes at these positions. They are out of range, so the write changes nothing.
 _NOWHERE = np.array([-1, -1], np.int32)
 
 
@@ -43,14 +43,18 @@ def materialize(array: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(array, cpu=_write_nothing, default=optimization_barrier)
 
 
-def materialize_on_cpu(array: jax.Array) -> jax.Array:
+def materialize_on_cpu(array: jax.Array, by_scatter: bool = not CPU_KEEPS_BARRIERS) -> jax.Array:
     """Returns `array` unchanged. On a CPU, it also makes XLA compute `array` once and store it.
 
     Otherwise XLA may compute `array` again inside each operation that uses it. On a GPU or TPU this
     function does nothing, so use it where computing again is cheaper there than launching one more
     kernel.
+
+    An optimization barrier costs no kernel, but it stops only most fusion, and none on older
+    versions of JAX. `by_scatter=True` stops all of it, at the cost of one small kernel.
     """
-    return jax.lax.platform_dependent(array, cpu=_write_nothing, default=unchanged)
+    barrier = _write_nothing if by_scatter else optimization_barrier
+    return jax.lax.platform_dependent(array, cpu=barrier, default=unchanged)
 
 
 def materialize_on_accelerator(tree: PyTree) -> PyTree:

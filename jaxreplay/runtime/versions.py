@@ -19,6 +19,9 @@ HAS_SHARDS = _VERSION >= OLDEST_WITH_SHARDS
 # depends mostly on the number of positions, and little on the amount of data at each. On those
 # versions, it is faster to write a few large slices than many small ones.
 SCATTER_POSITIONS_ARE_SLOW = _VERSION < (0, 7)
+# Whether `optimization_barrier` keeps a CPU from fusing operations. JAX 0.10 removes the barrier
+# too early in compilation, and 0.12.2 is the first version on which it was measured to work.
+CPU_KEEPS_BARRIERS = _VERSION >= (0, 12, 2)
 
 
 def check_shards_are_supported() -> None:

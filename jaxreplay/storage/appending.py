@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.casts import cast, may_not_fit, rows_that_fit
-from jaxreplay.runtime.barriers import materialize
+from jaxreplay.runtime.barriers import materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.runtime.indexing import select
 from jaxreplay.runtime.mapped import vary_with
 from jaxreplay.storage.block import Block, longest_block, write_items, write_transitions
@@ -103,8 +103,8 @@ def _block(store: Store, steps: PyTree, mask: jax.Array, priority: jax.Array | N
         fits = mask
     elif len(mask) > 1:
         # A mask may be a constant, and later code takes its cumulative sums. XLA can spend a minute
-        # evaluating those sums at compile time, so `materialize` hides the mask's values from it.
-        mask = materialize(jnp.asarray(mask))
+        # evaluating those sums at compile time, so the barriers hide the mask's values from it.
+        mask = materialize_on_accelerator(materialize_on_cpu(jnp.asarray(mask)))
     # A priority is often a TD error. `stop_gradient` keeps gradients from flowing through the
     # stored priorities back to the network that computed that error.
     return Block(steps, mask & fits, mask & ~fits, jax.lax.stop_gradient(priority))

@@ -133,8 +133,8 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     for k in range(1, fan_out):
         child = jnp.where((ends[k] > starts[k]) & (starts[k] - low <= past_low), k, child)
     # `materialize_on_cpu` computes `node` once. Otherwise XLA would search for the child again for
-    # each of the other results.
-    node = materialize_on_cpu(at.node * fan_out + child)
+    # each of the other results. Without `by_scatter`, a prioritized step takes a quarter longer.
+    node = materialize_on_cpu(at.node * fan_out + child, by_scatter=True)
 
     def of_child(values: Sequence[jax.Array]) -> jax.Array:
         # `node & (fan_out - 1)` equals `child`. It is derived from `node`, which XLA has already
