@@ -1,5 +1,7 @@
 """Evicting the item with the lowest score, which keeps the best items that a pool has seen."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

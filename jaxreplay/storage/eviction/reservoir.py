@@ -1,5 +1,7 @@
 """Reservoir sampling, which keeps a uniform sample of all the items that a pool has seen."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

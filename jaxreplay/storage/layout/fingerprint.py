@@ -89,6 +89,6 @@ def read(fingerprints: Iterable[str]) -> dict[str, Any]:
     return {
         "the number of environments": int(found[1]),
         "the capacity of each environment": int(found[2]),
-        "the use of priorities or scores": bool(found[4]),
+        "the use of scores or priorities": bool(found[4]),
         "the checksum of the example's shapes and dtypes and the other options": found[3],
     }
