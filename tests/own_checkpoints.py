@@ -8,6 +8,8 @@ import orbax.checkpoint as orbax
 READS_ARCHIVES = not orbax.__version__.startswith("0.5.")
 # Whether this version of Orbax can save typed PRNG keys.
 SAVES_KEYS = not orbax.__version__.startswith(("0.5.", "0.11."))
+# Whether this version fails on a list of another length before it compares the keys of dicts.
+CHECKS_LISTS_FIRST = orbax.__version__ == "0.11.5"
 
 
 def save(path, state):

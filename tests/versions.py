@@ -14,6 +14,11 @@ import pytest
 from jaxreplay.runtime.versions import HAS_SHARDS
 
 needs_shards = pytest.mark.skipif(not HAS_SHARDS, reason="sharded buffers need a newer JAX")
+rewrites_bfloat16_arrays = pytest.mark.xfail(
+    jax.__version__ in ("0.4.38", "0.6.2") and jax.default_backend() == "cpu",
+    reason="on this version, even a dynamic_update_slice of bfloat16 rewrites the whole array",
+    strict=True,
+)
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 if hasattr(jax, "shard_map"):

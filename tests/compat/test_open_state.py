@@ -23,6 +23,7 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     TrajectoryBufferState,
 )
 from tests.helpers import KEY
+from tests.versions import rewrites_bfloat16_arrays
 
 ITEMS = fbx.make_item_buffer(8, 1, 8, add_batches=True)
 PRIORITISED = fbx.make_prioritised_item_buffer(8, 1, 8, add_batches=True, priority_exponent=1)
@@ -142,7 +143,9 @@ def test_a_ring_can_be_changed_and_put_back_as_in_release_0_2():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_])
+@pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=rewrites_bfloat16_arrays), jnp.bool_]
+)
 def test_reading_and_writing_the_experience_in_a_scan_copies_nothing(dtype):
     buffer = fbx.make_flat_buffer(2**20, 1, 4, add_batch_size=2)
 
@@ -153,6 +156,16 @@ def test_reading_and_writing_the_experience_in_a_scan_copies_nothing(dtype):
     run = jax.jit(functools.partial(jax.lax.scan, step), donate_argnums=0)
     state = jax.eval_shape(lambda: buffer.init(jnp.zeros(17, dtype)))
     jrp.testing.assert_in_place(run, state, jnp.zeros((5, 2, 17), dtype))
+
+
+def test_bfloat16_steps_wrap_around_and_a_full_queue_keeps_its_steps():
+    steps = jnp.arange(1, 7, dtype=jnp.bfloat16).reshape(2, 3)
+    buffer = fbx.make_trajectory_buffer(2, 1, 1, 1, 1, max_length_time_axis=4)
+    state = buffer.add(buffer.add(buffer.init(steps[0, 0]), steps), -steps)
+    assert state.experience.tolist() == [[-2, -3, 3, -1], [-5, -6, 6, -4]]
+    queue = fbx.make_trajectory_queue(4, 2, 3, 1)
+    state = queue.add(queue.add(queue.init(steps[0, 0]), steps), -steps)
+    assert state.experience.tolist() == [[1, 2, 3, 0], [4, 5, 6, 0]]
 
 
 def run_python(code):

@@ -173,5 +173,9 @@ def test_orbax_restores_directly_or_its_error_mentions_upgrade(folder, name, lay
     if name == "normalizer" or same_arrays:
         assert_same_behaviour(name, restore()["replay"][name], rebuilt)
     else:
-        with pytest.raises(ValueError, match="jaxreplay_upgrade"):
+        # The ring's sum tree has fewer levels on a TPU, and some versions notice that first.
+        levels_differ = (name, layout) == ("ring", "tpu") and own_checkpoints.CHECKS_LISTS_FIRST
+        with pytest.raises(
+            ValueError, match="Expected list" if levels_differ else "jaxreplay_upgrade"
+        ):
             restore()
