@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.runtime.barriers import after, materialize, materialize_on_cpu, scatter, unchanged
-from jaxreplay.runtime.versions import SCATTER_POSITIONS_ARE_SLOW
+from jaxreplay.runtime.versions import SCATTER_POSITIONS_ARE_SLOW, varying_axes
 
 # The positions to write to: the `i` of `array[i]`, or the tuple `(i, j)` of `array[i, j]`.
 _Where: TypeAlias = jax.Array | tuple[jax.Array, ...]
@@ -85,6 +85,8 @@ def count_at_most(ascending: jax.Array, limit: jax.Array, copies: int = 1) -> ja
     """
 
     def search(method: str = "scan_unrolled") -> jax.Array:
+        if method == "scan_unrolled" and varying_axes(ascending) | varying_axes(limit):
+            return _binary_search(ascending, limit)
         return jnp.searchsorted(ascending, limit, side="right", method=method).astype(jnp.int32)
 
     def compare_in_one_kernel() -> jax.Array:
@@ -98,6 +100,15 @@ def count_at_most(ascending: jax.Array, limit: jax.Array, copies: int = 1) -> ja
     # On a GPU or TPU, comparing all pairs is faster at this size. It launches one kernel, whereas a
     # binary search launches several.
     return jax.lax.platform_dependent(cpu=search, default=compare_in_one_kernel)
+
+
+def _binary_search(ascending: jax.Array, limit: jax.Array) -> jax.Array:
+    """Does the work of `jnp.searchsorted` inside `shard_map`, where it fails on JAX 0.6.2."""
+    count = jnp.zeros(limit.shape, jnp.int32)
+    for bit in reversed(range(len(ascending).bit_length())):
+        more = jnp.minimum(count + 2**bit, len(ascending))
+        count = jnp.where(ascending[more - 1] <= limit, more, count)
+    return count
 
 
 def take(array: jax.Array, at: jax.Array, fused: bool = False) -> jax.Array:

@@ -17,6 +17,7 @@ import numpy.typing as npt
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_traced
+from jaxreplay.runtime.indexing import count_at_most
 from jaxreplay.runtime.placement import Partition
 from jaxreplay.storage.reading import Cursor, Ranked
 from jaxreplay.storage.store import Store, check_store, compiled
@@ -97,6 +98,6 @@ def _read_chunk(store: Store, position: jax.Array, read: Callable[[Cursor], PyTr
     """Calls `read` at positions that count from this shard's first one. A -1 is padding."""
     ranked = Ranked(store, drawable=False)
     ends = jnp.cumsum(ranked.sizes, dtype=jnp.int32)
-    env = jnp.searchsorted(ends, position, side="right", method="scan_unrolled").astype(jnp.int32)
+    env = count_at_most(ends, position)
     rank = jnp.maximum(position - (ends - ranked.sizes)[env], 0)
     return read(Cursor.at(store, ranked.index(env, rank, position >= 0)))

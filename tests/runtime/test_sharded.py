@@ -107,7 +107,12 @@ def test_a_huge_buffer_is_never_gathered_on_one_device_or_copied():
         return jrp.init(example, 2 * 10**9, num_envs=8, priority=PLAIN, device=sharding)
 
     making = jax.jit(make).lower().compile()
-    shapes, memory = making.out_info, making.memory_analysis()
+    shapes = jax.tree.map(
+        lambda leaf, placed: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed),
+        jax.eval_shape(make),
+        making.output_shardings,
+    )
+    memory = making.memory_analysis()
     whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
     assert memory.output_size_in_bytes + memory.temp_size_in_bytes < 0.2501 * whole
 
@@ -299,3 +304,12 @@ def test_vmapped_rings_sharded_on_their_vmapped_axis_load_onto_fewer_devices(tmp
 def test_bad_sharding_arguments_raise(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("envs_per_shard", [34, 65])
+def test_a_shard_with_many_environments_samples_each_of_its_items(envs_per_shard):
+    items = np.arange(2 * 2 * envs_per_shard).reshape(2, -1)
+    ring = jrp.init_ring(0, items.size, num_envs=items.shape[1], device=over(2))
+    ring = jrp.extend(ring, items, mask=items % 3 > 0)
+    batch = jrp.sample(ring, KEY, 4096)
+    assert batch.valid.all() and set(batch.data.tolist()) == set(items[items % 3 > 0].tolist())
