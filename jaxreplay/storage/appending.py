@@ -13,9 +13,8 @@ import numpy as np
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.casts import cast, may_not_fit, rows_that_fit
 from jaxreplay.runtime.barriers import materialize_on_accelerator, materialize_on_cpu
-from jaxreplay.runtime.indexing import select
-from jaxreplay.runtime.mapped import vary_with
 from jaxreplay.storage.block import Block, longest_block, write_items, write_transitions
+from jaxreplay.storage.in_parts import write_in_parts
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts import running
 from jaxreplay.storage.store import AnyStore, Ring, Store
@@ -29,25 +28,7 @@ def append(
     If there are too many steps for one write, they are split into several blocks.
     """
     steps, mask, priority = _with_env_axis(store, steps, mask, priority)
-    time = len(mask)
-    blocks = -(-time // longest_block(store))
-    if blocks <= 1:
-        return _append_block(store, steps, mask, priority) if blocks else store
-    length = -(-time // blocks)
-
-    def append_next(store: AnyStore, number: jax.Array) -> tuple[AnyStore, None]:
-        # `scan` needs every slice of the steps to have the same length. If `length` does not divide
-        # `time`, the last slice starts early and overlaps the one before it. `is_new` masks out the
-        # overlap, so that no step is added twice.
-        start = jnp.minimum(number * length, time - length)
-        own_steps, own_mask, own_priority = jax.tree.map(
-            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, length), (steps, mask, priority)
-        )
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
-        return _append_block(store, own_steps, select(is_new, own_mask, False), own_priority), None
-
-    first = vary_with(store, (steps, mask, priority))
-    return jax.lax.scan(append_next, first, jnp.arange(blocks, dtype=jnp.int32))[0]
+    return write_in_parts(_append_block, store, (steps, priority), mask, longest_block(store))
 
 
 def enqueue(
@@ -81,7 +62,8 @@ def _with_env_axis(
     return steps, all_true if mask is None else mask, priority
 
 
-def _append_block(store: Any, steps: PyTree, mask: jax.Array, priority: jax.Array | None) -> Any:
+def _append_block(store: Any, data: PyTree, mask: jax.Array, _key: jax.Array | None) -> Any:
+    steps, priority = data
     block = _block(store, steps, mask, priority)
     return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)
 

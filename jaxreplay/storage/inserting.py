@@ -9,8 +9,9 @@ from jaxreplay.aliases import PyTree
 from jaxreplay.checks.casts import cast, rows_that_fit
 from jaxreplay.runtime.barriers import materialize, materialize_on_accelerator
 from jaxreplay.runtime.indexing import last_of_each
-from jaxreplay.runtime.mapped import MappedAxis, vary_with
+from jaxreplay.runtime.mapped import MappedAxis
 from jaxreplay.storage.eviction.rule import Arrivals
+from jaxreplay.storage.in_parts import write_in_parts
 from jaxreplay.storage.parts import running
 from jaxreplay.storage.parts.score_tree import as_stored
 from jaxreplay.storage.parts.streams import Slots
@@ -29,35 +30,20 @@ class NewItems(NamedTuple):
 def insert(pool: Pool, new: NewItems, key: jax.Array | None) -> Pool:
     """Returns `pool` after its rule has been offered the new items, in order."""
     count = len(jax.tree.leaves(new.items)[0])
-    new = new._replace(mask=jnp.ones(count, bool) if new.mask is None else new.mask)
-    parts = -(-count // pool._rule.largest_batch)
-    if parts <= 1:
-        return _insert_part(pool, new, key) if parts else pool
-    length = -(-count // parts)
-
-    def insert_next(pool: Pool, number: jax.Array) -> tuple[Pool, None]:
-        # `scan` needs parts of equal length, so the last part may start early. The mask leaves out
-        # the items that it shares with the part before it.
-        start = jnp.minimum(number * length, count - length)
-        part = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, length), new)
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
-        own_key = None if key is None else jax.random.fold_in(key, number)
-        return _insert_part(pool, part._replace(mask=part.mask & is_new), own_key), None
-
-    numbers = jnp.arange(parts, dtype=jnp.int32)
-    return jax.lax.scan(insert_next, vary_with(pool, (new, key)), numbers)[0]
+    mask = jnp.ones(count, bool) if new.mask is None else new.mask
+    data = new._replace(mask=None)
+    return write_in_parts(_insert_part, pool, data, mask, pool._rule.largest_batch, key)
 
 
-def _insert_part(pool: Pool, new: NewItems, key: jax.Array | None) -> Pool:
-    assert new.mask is not None
+def _insert_part(pool: Pool, new: NewItems, mask: jax.Array, key: jax.Array | None) -> Pool:
     occupancy, spec, capacity = pool._streams, pool._items.spec, pool.capacity
     score = None if new.score is None else as_stored(new.score)
-    usable = rows_that_fit(new.items, spec, new.mask.shape)
+    usable = rows_that_fit(new.items, spec, mask.shape)
     if score is not None:
         usable &= ~jnp.isnan(score)
     # The mask may be a constant. `materialize` keeps XLA from counting it at compile time, which
     # is very slow for a large batch.
-    offered = materialize(new.mask & usable)
+    offered = materialize(mask & usable)
     number = running.count(offered[:, None])[:, 0]
     fills = offered & (number <= capacity - occupancy.size)
     free_slot, competing = jnp.where(fills, occupancy.size + number - 1, -1), offered & ~fills
@@ -70,7 +56,7 @@ def _insert_part(pool: Pool, new: NewItems, key: jax.Array | None) -> Pool:
     # If several items take the same slot in turn, only the last of them has to be written.
     final, kept = last_of_each(slot), slot >= 0
 
-    scores, priorities, rejected = pool._scores, pool._priorities, new.mask & ~usable
+    scores, priorities, rejected = pool._scores, pool._priorities, mask & ~usable
     if scores is not None and score is not None:
         scores = scores.set(Slots(final, kept, jnp.zeros_like(final)), score, distinct=True)
     if priorities is not None:
