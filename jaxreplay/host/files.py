@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxreplay.checks.arrays import format_bytes, size_of
+from jaxreplay.io.folder import list_folder
 
 _LOCK = "jaxreplay-replay.lock"
 _DATA = re.compile(r"jaxreplay-observations-\d+\.bin")
@@ -49,7 +50,7 @@ def map_arrays(
 def _claim(directory: Path, cleanup: contextlib.ExitStack) -> None:
     """Locks `directory`, and deletes any files that a killed process left there."""
     directory.mkdir(parents=True, exist_ok=True)
-    names = sorted(os.listdir(directory))
+    names = sorted(list_folder(directory))
     if others := [name for name in names if name != _LOCK and not _DATA.fullmatch(name)]:
         raise FileExistsError(
             f"{directory} contains other files, such as {others[0]!r}. Give the Replay a new or "

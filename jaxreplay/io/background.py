@@ -1,6 +1,7 @@
 """Runs saves in background threads, one after another for each checkpoint."""
 
 import dataclasses
+import functools
 import logging
 import threading
 import traceback
@@ -15,8 +16,8 @@ _LOG = logging.getLogger("jaxreplay")
 @dataclasses.dataclass
 class _Save:
     write: Callable[[], None]
-    futures: list[Future[None]]
     skippable: bool
+    future: Future[None] = dataclasses.field(default_factory=Future)
 
 
 # Maps a checkpoint's address to its unfinished saves. The first of them is being written.
@@ -28,28 +29,31 @@ def submit(address: str, write: Callable[[], None], skippable: bool = True) -> F
     """Calls `write` in a thread, after the earlier saves to `address` have finished.
 
     Each unfinished save holds a copy of a buffer. So that copies do not pile up, a `skippable` save
-    that has not started yet gives its place to the next save, and gets that save's result.
+    that has not started yet gives its place to the next save, and the two share one future.
     """
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()  # A save cannot be cancelled.
+    is_exiting = not threading.main_thread().is_alive()
     with _lock:
-        if address not in _pending:
-            # Python waits for a thread that is not a daemon before it exits.
-            threading.Thread(target=_work, args=(address,), name="jaxreplay", daemon=False).start()
-        saves = _pending.setdefault(address, [])
-        # The first save is being written. If it has just finished, the second is about to be.
-        running = 2 if saves and saves[0].futures[0].done() else 1
-        skipped = saves.pop().futures if len(saves) > running and saves[-1].skippable else []
-        saves.append(_Save(write, [*skipped, future], skippable))
-    return future
+        earlier = _unfinished(address)
+        if len(earlier) > 1 and earlier[-1].skippable:
+            earlier[-1].write, earlier[-1].skippable = write, skippable
+            return earlier[-1].future
+        save = _Save(write, skippable)
+        save.future.set_running_or_notify_cancel()  # A save cannot be cancelled.
+        # Each save has its own thread, so a future's callback cannot hold up the next save.
+        work = functools.partial(_work, address, save, [x.future for x in earlier])
+        if not is_exiting:
+            threading.Thread(target=work, name="jaxreplay", daemon=False).start()
+        _pending[address] = [*earlier, save]
+    if is_exiting:  # Python does not wait for a thread that an `atexit` handler starts.
+        work()
+    return save.future
 
 
 def wait_for(address: str, at_most: int = 0) -> None:
     """Waits until no more than `at_most` background saves to `address` are unfinished."""
     with _lock:
-        saves = _pending.get(address, [])
-        futures = [x for save in saves[: max(len(saves) - at_most, 0)] for x in save.futures]
-    wait(futures)
+        saves = _unfinished(address)
+    wait([save.future for save in saves[: max(len(saves) - at_most, 0)]])
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -72,23 +76,24 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-def _work(address: str) -> None:
-    more = True
-    while more:
-        with _lock:
-            save = _pending[address][0]
-        try:
-            save.write()
-        except BaseException as error:
-            _LOG.exception("The background save to %s failed.", address)
-            traceback.clear_frames(error.__traceback__)  # They refer to the copy of the buffer.
-            for future in save.futures:
-                future.set_exception(error)
-        else:
-            for future in save.futures:
-                future.set_result(None)
-        del save
-        with _lock:
-            del _pending[address][0]
-            if not (more := bool(_pending[address])):
-                del _pending[address]
+def _unfinished(address: str) -> list[_Save]:
+    return [save for save in _pending.get(address, []) if not save.future.done()]
+
+
+def _work(address: str, save: _Save, earlier: list[Future[None]]) -> None:
+    wait(earlier)
+    with _lock:
+        write = vars(save).pop("write")  # `write` holds the copy of the buffer.
+    try:
+        write()
+    except BaseException as error:
+        _LOG.exception("The background save to %s failed.", address)
+        traceback.clear_frames(error.__traceback__)  # They refer to the copy too.
+        del write
+        save.future.set_exception(error)
+    else:
+        del write
+        save.future.set_result(None)
+    with _lock:
+        if not _unfinished(address):
+            _pending.pop(address, None)

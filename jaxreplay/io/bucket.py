@@ -18,6 +18,11 @@ class Bucket:
     """A checkpoint under a URL such as `s3://bucket/run`. `places.Place` describes the methods."""
 
     def __init__(self, url: str) -> None:
+        if "#" in url or "?" in url:
+            raise ValueError(
+                f"A bucket's URL ends at its first # or ?, so {url} would name another folder. "
+                f"Write %23 for #, and %3F for ?."
+            )
         obstore = require("obstore", "buckets")
         self._url, self._errors = url.rstrip("/"), obstore.exceptions
         self._condition: Any = None  # what the manifest must be for `commit` to replace it
@@ -52,17 +57,24 @@ class Bucket:
             self._condition = {key: found[key] for key in ("e_tag", "version") if found[key]}
         except FileNotFoundError:
             self._condition = "create"
-            if not all(_is_data(name) or name == manifest.NAME for name in self.sizes(None)):
-                raise FileExistsError(
-                    f"{self} has files and is not a jaxreplay checkpoint, so save will not write "
-                    f"to it. Save to a new URL or an earlier checkpoint."
-                ) from None
+        # Some tools mark a folder with an empty file, which is listed without a name.
+        names = {name.partition("/")[0] for name in self.sizes(None)} - {""}
+        manifest.check_may_save(self._url, names, self.read)
         yield
 
     def commit(self, text: bytes, data: str) -> None:
         unused = {*filter(_is_data, self.sizes(None))} - {*manifest.files(manifest.decode(text))}
         with self._as_os_errors():
-            self._store.put(manifest.NAME, text, mode=self._condition)
+            try:
+                self._store.put(manifest.NAME, text, mode=self._condition)
+            except (self._errors.PreconditionError, self._errors.AlreadyExistsError):
+                # If the reply to a write is lost, obstore sends the write again. The second write
+                # then fails its condition, because the first has taken effect.
+                if self.read(manifest.NAME) != text:
+                    raise OSError(
+                        f"Another process saved to {self} during this save, so its checkpoint was "
+                        f"kept. Save again to replace that checkpoint."
+                    ) from None
         with contextlib.suppress(OSError), self._as_os_errors():  # The next save tries again.
             self._store.delete(sorted(unused))
 
@@ -73,11 +85,6 @@ class Bucket:
     def _as_os_errors(self) -> Iterator[None]:
         try:
             yield
-        except (self._errors.PreconditionError, self._errors.AlreadyExistsError) as error:
-            raise OSError(
-                f"Another process saved to {self} during this save, so its checkpoint was kept. "
-                f"Save again to replace that checkpoint."
-            ) from error
         except self._errors.BaseError as error:
             raise OSError(f"Cannot use {self}: {error}") from error
 

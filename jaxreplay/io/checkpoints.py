@@ -38,7 +38,7 @@ from jaxreplay.io.description import (
 from jaxreplay.io.places import Data, Place
 from jaxreplay.io.signals import uninterrupted
 from jaxreplay.io.structure import Json
-from jaxreplay.runtime.placement import check_memory_kind
+from jaxreplay.runtime.placement import as_device
 from jaxreplay.storage import Store, check_not_donated
 
 T = TypeVar("T")
@@ -99,7 +99,8 @@ def save(
         and raises the save's error if there was one. Such an error is also logged.
 
     Raises:
-        FileExistsError: `path` is a file, or a folder that is neither empty nor a checkpoint.
+        FileExistsError: `path` is a file, a folder that is neither empty nor a checkpoint, or a
+            checkpoint of a later release.
         OSError: The files could not be written, for example because the disk is full.
         TypeError: `save` was called inside `jit`, `scan` or `vmap`, or `metadata` is not JSON.
 
@@ -111,6 +112,7 @@ def save(
         [7, 0, 0, 0]
     """
     place, description = places.resolve(path), _describe("buffer", buffer)
+    wait = scalars.switch("wait", wait)
     if any(map(scalars.is_traced, jax.tree.leaves(buffer))):
         raise TypeError(
             "save writes files, so it cannot run under jit, scan or vmap. Return the buffer from "
@@ -185,11 +187,7 @@ def load(
         2.0
     """
     place, expected = places.resolve(path), {} if like is None else _describe("like", like)
-    if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
-        raise TypeError(f"device must be a jax.Device or a NamedSharding, got {device!r}.")
-    if isinstance(device, jax.sharding.NamedSharding):
-        check_memory_kind(device)
-    device = device or sharding_of(like)
+    device = as_device(device) or sharding_of(like)
 
     def read(data: Data, saved: Json) -> Saved:
         example = structure.decode(saved["example"], classes_as_dicts=like is not None)

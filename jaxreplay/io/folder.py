@@ -47,16 +47,16 @@ class Folder:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        if self.path.exists() and not self._is_checkpoint_or_empty():
-            raise FileExistsError(
-                f"{self} exists and is not a jaxreplay checkpoint, so save will not write to it. "
-                f"Save to a new path, an empty folder or an earlier checkpoint."
-            )
+        self._check_may_save()
+        new_folders = [x for x in (self.path, *self.path.parents) if not x.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
+        for folder in new_folders:
+            _flush(folder.parent)
         if (self.path / _LOAD_LOCK).exists():
             with locking.locked(self.path / _LOAD_LOCK):
                 pass  # This waits for a load that has paused the saves.
         with locking.locked(self.path / _LOCK):
+            self._check_may_save()  # A later release may have saved while this save waited.
             self._remove_unused()
             try:
                 yield
@@ -102,14 +102,20 @@ class Folder:
                     with contextlib.suppress(OSError):  # The next save tries again.
                         file.unlink()
 
-    def _is_checkpoint_or_empty(self) -> bool:
-        # Also accept a folder with only lock files and data subfolders. It comes from a save that
-        # is still running or was killed, so it is safe to save there.
-        unfinished = self.path.is_dir() and all(
-            x.name in (_LOCK, _LOAD_LOCK) or manifest.DATA_FOLDER.fullmatch(x.name)
-            for x in self.path.iterdir()
-        )
-        return unfinished or (self.path / manifest.NAME).is_file()
+    def _check_may_save(self) -> None:
+        if self.path.is_dir():
+            names = list_folder(self.path) - {_LOCK, _LOAD_LOCK}
+            manifest.check_may_save(str(self), names, self.read)
+        elif self.path.exists():
+            raise FileExistsError(
+                f"{self} is a file and not a jaxreplay checkpoint, so save will not write to it. "
+                f"Save to a new path, an empty folder or an earlier checkpoint."
+            )
+
+
+def list_folder(folder: Path) -> set[str]:
+    """Returns the names in `folder`, apart from those that a system puts in an empty folder."""
+    return {x for x in os.listdir(folder) if x != "lost+found" and not x.startswith(".")}
 
 
 def _flush(folder: Path) -> None:

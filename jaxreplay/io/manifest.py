@@ -3,13 +3,20 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import jax
+
+from jaxreplay.checks.scalars import is_key
 from jaxreplay.io.structure import Json
 
 FORMAT_VERSION = 3
 NAME = "jaxreplay.json"
 DATA_FOLDER = re.compile(r"jaxreplay-data-[0-9a-f]{16}")
+
+
+class NewerFormatError(ValueError):
+    """The checkpoint was written by a later release."""
 
 
 def encode(contents: Json) -> bytes:
@@ -30,13 +37,36 @@ def decode(text: bytes) -> Json:
     except (ValueError, KeyError, TypeError):
         raise damaged from None
     if newer:
-        raise ValueError(
+        raise NewerFormatError(
             f"the checkpoint has the newer format version {manifest['version']}, and this "
             f"jaxreplay reads versions up to {FORMAT_VERSION}. Upgrade jaxreplay."
         )
     if not intact:
         raise damaged
     return manifest["contents"]
+
+
+def check_may_save(address: str, names: set[str], read: Callable[[str], bytes]) -> None:
+    """Raises FileExistsError if a save to `address` could destroy anything but a checkpoint.
+
+    `names` lists the files and folders there, and `read` returns a file's content.
+    """
+    data = {name for name in names if DATA_FOLDER.fullmatch(name)}
+    if NAME in names:
+        try:
+            decode(read(NAME))
+            return
+        except NewerFormatError as error:
+            raise FileExistsError(f"save will not write to {address}: {error}") from None
+        except (ValueError, FileNotFoundError):
+            if data:  # This is a damaged checkpoint, and not the user's own file of the same name.
+                return
+    elif names == data:  # There is nothing, or only what an unfinished first save has written.
+        return
+    raise FileExistsError(
+        f"{address} contains {min(names - data)!r} and is not a jaxreplay checkpoint, so save will "
+        f"not write to it. Save to a new path, an empty folder or an earlier checkpoint."
+    )
 
 
 def checksum(contents: Json) -> int:
@@ -75,6 +105,11 @@ def _as_json(value: Json, path: str) -> Json:
         return {key: _as_json(child, f"{path}[{key!r}]") for key, child in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(child, f"{path}[{number}]") for number, child in enumerate(value)]
+    if isinstance(value, jax.Array) and is_key(value.dtype):
+        raise TypeError(
+            f"{path} is a PRNG key, which is not a JSON value. Save "
+            f"jax.random.key_data(key).tolist() instead."
+        )
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # a NumPy or JAX scalar
         value = value.item()
     if not isinstance(value, str | int | float | None):

@@ -14,6 +14,7 @@ from jaxreplay.checks.records import describe_example
 from jaxreplay.options import Prioritized, Starts
 from jaxreplay.options.frame_stack import FrameStack, stacked_leaves
 from jaxreplay.records import Transition
+from jaxreplay.runtime.placement import as_device
 from jaxreplay.storage import MAX_STEP, Buffer, EvictionRule, Pool, Ring
 
 
@@ -87,7 +88,7 @@ def init(
         num_envs,
         capacity_per_env,
         priority,
-        device,
+        as_device(device),
         min_episode_length,
         frame_stack,
         starts,
@@ -137,7 +138,7 @@ def init_ring(
     if starts is not None:
         starts = _without_episodes(starts)
         _check_starts(starts, None, capacity_per_env, num_envs or 1)
-    priority = _check_prioritized(priority)
+    priority, device = _check_prioritized(priority), as_device(device)
     return storage.empty(Ring, spec, num_envs, capacity_per_env, priority, device, starts=starts)
 
 
@@ -180,7 +181,7 @@ def init_pool(
         raise TypeError(
             f"evict must be Reservoir() or LowestScore(), with the parentheses, got {evict!r}."
         )
-    if isinstance(device, jax.sharding.Sharding):
+    if isinstance(device := as_device(device), jax.sharding.Sharding):
         raise ValueError(
             "A pool cannot be sharded, because its rule compares all of its items. Pass one "
             "jax.Device, or give each device its own pool with jax.vmap or jax.shard_map."

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxreplay.aliases import AxisName, PyTree, Shape
+from jaxreplay.aliases import AxisName, Device, PyTree, Shape
 from jaxreplay.checks.scalars import INT32_MAX, is_traced, last_axis
 from jaxreplay.runtime import versions
 from jaxreplay.runtime.jitting import jit
@@ -166,21 +166,25 @@ def jit_both_ways(function: Callable[..., Any], static: tuple[str, ...]) -> dict
     return {donate: jit(*static, donate=donate)(function) for donate in (False, True)}
 
 
-def check_device(device: Any, num_envs: int | None, capacity: int) -> Shards | None:
-    """Validates the `device` argument of `init`.
-
-    If `device` is a `NamedSharding`, the result describes how the buffer will be split across
-    devices. For a buffer on a single device, the result is None.
-    """
-    if device is None or isinstance(device, jax.Device):
-        return None
-    if not isinstance(device, NamedSharding):
+def as_device(device: Any) -> Device | None:
+    """Validates a `device` argument. The sharding of an ordinary array stands for its device."""
+    if isinstance(device, jax.sharding.Sharding):
+        _check_memory_kind(device)
+        if not isinstance(device, NamedSharding) and len(device.device_set) == 1:
+            [device] = device.device_set
+    if not isinstance(device, jax.Device | NamedSharding | None):
         raise TypeError(
             f"device must be a jax.Device, such as jax.devices('cpu')[0], or a NamedSharding, got "
             f"{device!r}."
         )
+    return device
+
+
+def shards_for(device: Device | None, num_envs: int | None, capacity: int) -> Shards | None:
+    """Returns how a buffer will be divided among devices, or None if `device` is no sharding."""
+    if not isinstance(device, NamedSharding):
+        return None
     versions.check_shards_are_supported()
-    check_memory_kind(device)
     if len(device.spec) != 1 or device.spec[0] is None:
         raise ValueError(
             f"device must name the mesh axis to spread environments over, as in "
@@ -200,15 +204,15 @@ def check_device(device: Any, num_envs: int | None, capacity: int) -> Shards | N
     return shards
 
 
-def check_memory_kind(sharding: NamedSharding) -> None:
+def _check_memory_kind(sharding: Any) -> None:
     """Raises ValueError if `sharding` asks for special memory, such as `"pinned_host"`.
 
     A buffer is read and written by index, and XLA can do that only in a device's default memory.
     """
-    default = NamedSharding(sharding.mesh, sharding.spec).memory_kind
-    if sharding.memory_kind not in (None, default):
+    kind = sharding.memory_kind
+    if kind is not None and kind != sharding.with_memory_kind(None).memory_kind:
         raise ValueError(
-            f"device has memory_kind={sharding.memory_kind!r}, but a buffer can only live in its "
+            f"device has memory_kind={kind!r}, but a buffer can only live in its "
             f"devices' default memory. To keep it in the host's memory, pass "
             f"device=jax.devices('cpu')[0]."
         )

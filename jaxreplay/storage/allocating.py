@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks.scalars import INT32_MAX
 from jaxreplay.options import FrameStack, Prioritized, Starts
-from jaxreplay.runtime.placement import check_device, make_on, platform_of
+from jaxreplay.runtime.placement import make_on, platform_of, shards_for
 from jaxreplay.storage.eviction.rule import EvictionRule
 from jaxreplay.storage.layout import fingerprint
 from jaxreplay.storage.layout.platforms import Layout, tree_size_for
@@ -46,7 +46,7 @@ def empty(
     """
     all_envs, readable = num_envs or 1, readable_slots_for(capacity_per_env, min_episode_length)
     has_episodes = issubclass(kind, Buffer)
-    shards = check_device(device, num_envs, capacity_per_env * all_envs)
+    shards = shards_for(device, num_envs, capacity_per_env * all_envs)
     envs = all_envs // (shards.count if shards else 1)  # the number of environments on one device
     layout = Layout.for_platform(platform_of(device), capacity_per_env)
 

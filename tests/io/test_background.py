@@ -120,6 +120,7 @@ def test_metadata_that_is_not_json_raises_before_anything_is_written(wait, tmp_p
         ([1], "must be a dict"),
         ({"a": {1: 2}}, r"keys of metadata\['a'\] must be strings"),
         ({"a": [np.zeros(2)]}, r"metadata\['a'\]\[0\] must be a JSON value"),
+        ({"key": KEY}, r"metadata\['key'\] is a PRNG key.*key_data"),
     ]:
         with pytest.raises(TypeError, match=message):
             jrp.save(tmp_path, counting_ring(1000), wait=wait, metadata=metadata)
@@ -147,3 +148,32 @@ def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, mon
     with handled(signal.SIGTERM, save_last_step):
         jrp.save(tmp_path, counting_ring(2), metadata={"step": 1})
     assert jrp.load_metadata(tmp_path) == {"step": 2}
+
+
+@pytest.mark.slow
+def test_a_background_save_in_an_atexit_handler_is_complete(tmp_path):
+    code = """
+import atexit, time
+write = jrp.io.groups.write
+jrp.io.groups.write = lambda *args: (time.sleep(1), write(*args))
+atexit.register(jrp.save, sys.argv[1], ring(4), wait=False)
+"""
+    python(code, tmp_path).communicate()
+    assert first_item(tmp_path) == 4
+
+
+@pytest.mark.parametrize("calls_back", [0, 1])
+def test_a_callback_can_make_a_blocking_save_while_other_saves_wait(calls_back, tmp_path, disk):
+    saves = [jrp.save(tmp_path, counting_ring(1000, first=n), wait=False) for n in range(3)]
+    last, saved = counting_ring(1000, first=9), threading.Event()
+    saves[calls_back].add_done_callback(lambda _: (jrp.save(tmp_path, last), saved.set()))
+    disk.set()
+    assert saved.wait(60)
+    assert first_item(tmp_path) == 9
+    assert [save.result(0) for save in saves] == [None] * 3
+
+
+def test_wait_must_be_true_or_false(tmp_path):
+    with pytest.raises(TypeError, match="wait must be a Python True or False"):
+        jrp.save(tmp_path, counting_ring(1000), wait=None)
+    assert not [*tmp_path.iterdir()]

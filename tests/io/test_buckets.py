@@ -115,3 +115,47 @@ def test_mistaken_urls_raise_and_change_nothing(url):
     assert files(url) == {"notes.txt": 4}
     with pytest.raises(OSError, match="NoSuchBucket"):
         jrp.save("s3://missing/run", counting_ring(1000))
+
+
+@pytest.mark.parametrize(("character", "escaped"), [("#", "%23"), ("?", "%3F")])
+def test_a_url_is_never_cut_short(character, escaped, url):
+    with pytest.raises(ValueError, match=escaped):
+        jrp.save(f"{url}{character}1/x", counting_ring(1000))
+    for n in (1, 2):
+        jrp.save(f"{url}{escaped}{n}/x", counting_ring(1000, first=n))
+    assert [first_item(f"{url}{escaped}{n}/x") for n in (1, 2)] == [1, 2]
+
+
+def test_a_folder_with_only_its_marker_counts_as_empty(url):
+    connection = http.client.HTTPConnection(os.environ["AWS_ENDPOINT"].removeprefix("http://"))
+    connection.request("PUT", url.removeprefix("s3:/") + "/")
+    assert connection.getresponse().status == 200
+    connection.close()
+    assert files(url) == {"": 0}
+    jrp.save(url, counting_ring(1000, first=1))
+    assert first_item(url) == 1
+
+
+def test_a_commit_that_is_sent_twice_succeeds(url, monkeypatch):
+    store = type(places.resolve(url)._store)
+    put = store.put
+    monkeypatch.setattr(store, "put", lambda *args, **kw: [put(*args, **kw) for _ in range(2)])
+    for n in (1, 2):
+        jrp.save(url, counting_ring(1000, first=n))
+        assert (first_item(url), len(files(url))) == (n, 4)
+
+
+@pytest.mark.parametrize("text", [b'{"learning_rate": 0.1}', b'{"version": 99}'])
+def test_a_manifest_that_this_release_did_not_write_is_left_alone(text, url):
+    places.resolve(url).write("jaxreplay.json", text)
+    with pytest.raises(FileExistsError, match="will not write"):
+        jrp.save(url, counting_ring(1000))
+    assert files(url) == {"jaxreplay.json": len(text)}
+
+
+def test_the_time_limit_comes_from_the_environment(url, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "300s")
+    jrp.save(url, counting_ring(1000))
+    monkeypatch.setenv("AWS_TIMEOUT", "soon")
+    with pytest.raises(OSError, match="soon"):
+        jrp.load(url)

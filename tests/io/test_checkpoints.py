@@ -232,3 +232,18 @@ def test_flax_and_orbax_restore_a_buffer_inside_a_users_state(tmp_path):
             # An old Orbax's error names the key inside `_layout`, instead of `_layout` itself.
             with pytest.raises(ValueError, match=r"_layout|v1_envs1_room"):
                 restore(other)
+
+
+def test_the_sharding_of_an_ordinary_array_stands_for_its_device(tmp_path):
+    device = jax.devices("cpu")[1]
+    sharding = jax.device_put(0, device).sharding
+    ring = jrp.add(jrp.init_ring(0, 2, device=sharding), 7)
+    jrp.save(tmp_path, ring)
+    loaded = jrp.load(tmp_path, device=sharding)
+    assert jrp.peek(loaded).data.tolist() == [7, 0]
+    others = (
+        jrp.init(jrp.Transition(0, 0, 0.0, False, False, 0), 2, device=sharding),
+        jrp.init_pool(0, 2, evict=jrp.Reservoir(), device=sharding),
+        jrp.resize(jrp.init_ring(0, 2), device=sharding),
+    )
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves((ring, loaded, others)))

@@ -121,3 +121,39 @@ def test_a_checkpoint_of_an_older_format_can_be_saved_over(tmp_path):
     jrp.save(saved, jrp.load(saved))
     assert jrp.pop(jrp.load(saved), 3)[1].data["x"].tolist() == [2, 3, 4]
     assert len([*saved.glob("jaxreplay-data-*")]) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"learning_rate": 0.1}', "contains 'jaxreplay.json' and is not a jaxreplay checkpoint"),
+        ("notes", "contains 'jaxreplay.json' and is not a jaxreplay checkpoint"),
+        ('{"version": 99}', "newer format version 99"),
+    ],
+)
+def test_a_manifest_that_this_release_did_not_write_is_left_alone(text, message, tmp_path):
+    (tmp_path / "jaxreplay.json").write_text(text)
+    if "newer" in message:
+        (tmp_path / f"jaxreplay-data-{'0' * 16}").mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(FileExistsError, match=message):
+        jrp.save(tmp_path, counting_ring(1000))
+    assert sorted(tmp_path.rglob("*")) == before
+    assert (tmp_path / "jaxreplay.json").read_text() == text
+
+
+def test_a_folder_with_only_the_systems_files_counts_as_empty(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / ".DS_Store").touch()
+    jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8, directory=tmp_path).close()
+    jrp.save(tmp_path, counting_ring(1000, first=2))
+    assert first_item(tmp_path) == 2
+    assert (tmp_path / "lost+found").exists() and (tmp_path / ".DS_Store").exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="flushes folders")
+def test_the_first_save_flushes_the_names_of_its_new_folders(tmp_path, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    jrp.save(tmp_path / "run" / "buffer", counting_ring(1000))
+    assert {x.stat().st_ino for x in (tmp_path, *tmp_path.rglob("*")) if x.is_dir()} <= flushed
