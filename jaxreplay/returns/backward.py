@@ -96,6 +96,8 @@ def _backward(
     dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
     coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
     discount = None if discount is None else spread(discount.astype(dtype), series["reward"])
+    if flags[-1] is not None:
+        flags = _with_skipped_ends(series["reward"], *flags)
 
     def prepared(xs: PyTree) -> _Steps:
         """Returns `rule` with its inputs (`reward`, `gamma` and so on) filled in, as a `_Steps`.
@@ -106,9 +108,6 @@ def _backward(
         inputs, (terminated, truncated, valid, skip), discount = xs
         terminated, gamma = spread(terminated, inputs["reward"]), coefficients["gamma"]
         valid = spread(valid, terminated, default=True)
-        if skip is not None:
-            skip = spread(skip, valid)
-            valid &= ~skip
         if discount is not None:
             # Treat a step with a discount of 0 as terminated, so later steps are left out. Merely
             # multiplying them by 0 would not remove a NaN, because `0 * NaN` is NaN.
@@ -144,6 +143,19 @@ def _backward(
     # A CPU loops over the time steps one by one. On a GPU or TPU, that loop would launch kernels
     # for every step, so those devices use a parallel scan over all steps instead.
     return jax.lax.platform_dependent(xs, cpu=step_by_step, default=in_log_depth)
+
+
+def _with_skipped_ends(
+    reward: jax.Array, terminated: jax.Array, truncated: Any, valid: Any, skip: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Returns the four flags, changed so that a flag on a skipped step ends the episode."""
+    terminated, skip = spread(terminated, reward), spread(skip, reward)
+    truncated, valid = spread(truncated, skip), spread(valid, skip, default=True)
+    # A skipped step with a flag becomes padding, which truncates the step before it. That step must
+    # also not bootstrap if the flag is `terminated`, unless its own episode had already ended.
+    passed_over = skip & ~terminated & ~truncated
+    terminates_later = _next_step(_first_kept(terminated & skip, passed_over))
+    return terminated | terminates_later & ~truncated, truncated, valid & ~skip, passed_over
 
 
 class _Steps(NamedTuple):
@@ -197,9 +209,6 @@ def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
     pairs of pairs, and finish in O(log time) stages.
     """
 
-    def next_step(values: jax.Array) -> jax.Array:
-        return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
-
     def join(later: _Span, earlier: _Span) -> _Span:
         # If an episode ends within `earlier`, the steps in `later` must have no effect. `where`
         # zeroes them. Multiplying them by 0 instead would let a NaN into the earlier episode.
@@ -207,7 +216,7 @@ def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
         linked = earlier.linked & later.linked
         return _Span(earlier.offset + earlier.slope * offset, earlier.slope * slope, linked)
 
-    linked = next_step(steps.valid if steps.skip is None else _first_kept(steps.valid, steps.skip))
+    linked = _next_step(steps.valid if steps.skip is None else _first_kept(steps.valid, steps.skip))
     # Each step computes `offset + slope * x` from the next step's value `x`. One `jvp` at x = 0
     # finds both numbers: the output is `offset`, and the derivative is `slope`.
     offset, slope = jax.jvp(lambda x: steps.apply(Later(linked, x))[0], (zeros,), (zeros + 1,))
@@ -215,7 +224,11 @@ def _in_log_depth(steps: _Steps, zeros: jax.Array) -> PyTree:
     unchanged = _Span(zeros, zeros + 1, jnp.ones_like(linked))
     spans = steps.unless_skipped(_Span(offset, slope, steps.continues), unchanged)
     spans = jax.lax.associative_scan(join, spans, reverse=True)
-    return steps.apply(Later(linked, next_step(spans.offset)))[1]
+    return steps.apply(Later(linked, _next_step(spans.offset)))[1]
+
+
+def _next_step(values: jax.Array) -> jax.Array:
+    return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
 
 
 def _first_kept(flags: jax.Array, skip: jax.Array) -> jax.Array:

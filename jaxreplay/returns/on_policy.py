@@ -54,7 +54,7 @@ def compute_gae(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and all its inputs are ignored, including its reward and its flags.
+            0, and only its flags are used. They end the episode after the last step before it.
 
     Returns:
         The pair `(advantage, target)`, both in `reward`'s shape.
@@ -106,7 +106,7 @@ def discounted_return(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and all its inputs are ignored, including its reward and its flags.
+            0, and only its flags are used. They end the episode after the last step before it.
 
     Returns:
         The discounted returns, in `reward`'s shape.
@@ -159,7 +159,7 @@ def lambda_return(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and all its inputs are ignored, including its reward and its flags.
+            0, and only its flags are used. They end the episode after the last step before it.
 
     Returns:
         The targets, in `reward`'s shape.

@@ -38,6 +38,30 @@ def rollout_with_skips(time=12, envs=16):
     return [np.where(skip, np.nan, x) for x in series], (terminated, truncated), valid, skip
 
 
+def moved_to_earlier_steps(terminated, truncated, kept):
+    """Returns the flags of the kept steps. A skipped step's flags go to the kept step before it."""
+    flags = []
+    for *own, is_kept in zip(terminated, truncated, kept, strict=True):
+        if is_kept:
+            flags.append(own)
+        elif flags and not any(flags[-1]):
+            flags[-1] = own
+    return np.array(flags, bool).reshape(-1, 2).T
+
+
+@pytest.mark.parametrize("code", CODE)
+def test_a_flag_on_a_skipped_step_ends_the_episode(code):
+    def returns(*flags, **options):
+        return jrp.discounted_return(
+            [1, 0, 10], *flags, gamma=1, skip=[0, 1, 0], **options
+        ).tolist()
+
+    with code():
+        assert returns([0, 1, 0]) == returns([0, 1, 0], next_value=[5, 7, 0]) == [1, 0, 10]
+        assert returns([0, 0, 0], [0, 1, 0], next_value=[5, 7, 0]) == [6, 0, 10]
+        assert returns([0, 1, 0], [1, 0, 0], next_value=[5, 7, 0]) == [6, 0, 10]
+
+
 @pytest.mark.parametrize("code", CODE)
 def test_skipping_equals_cutting_the_steps_out(code):
     series, flags, valid, skip = rollout_with_skips()
@@ -45,7 +69,9 @@ def test_skipping_equals_cutting_the_steps_out(code):
         actual = np.stack(estimates(*series, *flags, valid=valid, skip=skip))
     expected = np.zeros(actual.shape)
     for env, kept in enumerate(~skip.T):
-        reward, value, *rest = (x[kept, env] for x in (*series, *flags, valid))
+        own_flags = moved_to_earlier_steps(*(x[:, env] for x in flags), kept)
+        reward, value, next_value, is_valid = (x[kept, env] for x in (*series, valid))
+        rest = next_value, *own_flags, is_valid
         expected[:, kept, env] = (
             reference.gae(reward, value, *rest, GAMMA, LAM),
             reference.lambda_return(reward, *rest, GAMMA, LAM),
