@@ -94,7 +94,8 @@ def one_round(
 def run() -> Iterator[Row]:
     frame, rng, rounds = np.zeros(FRAME, np.uint8), np.random.default_rng(0), []
     example = jrp.Transition(frame, 0, 0.0, False, False, frame)
-    buffer = jrp.init(example, CAPACITY, num_envs=NUM_ENVS, priority=jrp.Prioritized())
+    options = {"num_envs": NUM_ENVS, "priority": jrp.Prioritized(), "min_episode_length": 16}
+    buffer = jrp.init(example, CAPACITY, **options)
     for _ in range(130):  # The ring wraps around.
         buffer = add_one_percent(buffer, rng)
     for _ in range(1 + few_rounds()):

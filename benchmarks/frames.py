@@ -23,7 +23,8 @@ def steps() -> jrp.Transition:
 
 def ours(data: jrp.Transition) -> Cycles:
     options = {"priority": jrp.Prioritized(ALPHA), "frame_stack": jrp.FrameStack(STACK)}
-    return Cycles(our_cycles.prioritized, workload.full_buffer(data, CAPACITY, **options), data)
+    buffer = workload.full_buffer(data, CAPACITY, min_episode_length=16, **options)
+    return Cycles(our_cycles.prioritized, buffer, data)
 
 
 def their_buffer(routine: str) -> Any:

@@ -49,6 +49,7 @@ class Loop:
         return {
             "priority": jrp.Prioritized(workload.ALPHA) if self.prioritized else None,
             "frame_stack": self.frame and jrp.FrameStack(STACK),
+            "min_episode_length": self.frame and 16,
         }
 
     def first_params(self) -> jax.Array:

@@ -22,7 +22,8 @@ BATCH_SIZE, SEQUENCES, LENGTH = 256, 16, 64
 
 def full_replay(frame: tuple[int, ...]) -> jrp.host.Replay:
     obs = jax.ShapeDtypeStruct(frame, np.uint8)
-    replay = jrp.host.Replay(jrp.Transition(obs, 0, 0.0, False, False, obs), CAPACITY)
+    example = jrp.Transition(obs, 0, 0.0, False, False, obs)
+    replay = jrp.host.Replay(example, CAPACITY, min_episode_length=16)
     frames = np.random.default_rng(0).integers(0, 256, (EPISODE_LENGTH + 1, *frame), np.uint8)
     t = np.arange(EPISODE_LENGTH)
     episode = jrp.Transition(frames[:-1], t, 1.0 * t, t == t[-1], t < 0, frames[1:])

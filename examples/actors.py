@@ -85,7 +85,7 @@ def run_actor(replay: jrp.host.Replay, shared: Shared, number: int, seed: int) -
             random_action = rng.integers(2, size=ENVS_PER_ACTOR)
             action = np.where(explores, random_action, best_action(shared.params, obs))
             obs, step, mask, _ = env.step(action)
-            replay.add(step, envs=envs, mask=mask)  # waits while the actors are ahead
+            replay.add(step, envs=envs)  # waits while the actors are ahead
             running += step.reward * mask
             ended = (step.terminated | step.truncated) & mask
             shared.returns.extend(running[ended])

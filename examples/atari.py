@@ -162,6 +162,7 @@ def main() -> None:
         print(f"Resuming at step {run['step']}, with {size(buffer)} transitions")
     else:
         options = {"frame_stack": env.frame_stack, "priority": jrp.Prioritized(ALPHA)}
+        options["min_episode_length"] = 16  # games last longer, and this nearly halves the memory
         if args.on_disk:
             options |= {"directory": folder / "frames", "seed": args.seed}
         make = jrp.host.Replay if args.on_disk else jrp.init
@@ -174,8 +175,8 @@ def main() -> None:
     # is faster than a separate call of `jrp.add` from Python.
     staging = jrp.Staging(env.example, steps=1, num_envs=NUM_ENVS)
     for t in trange(run["step"] + 1, args.steps + 1, unit="step"):
-        obs, step, mask, _ = env.step(act(network, run["learner"].params, obs, key, t))
-        staging.add(step, mask=mask)
+        obs, step, _, _ = env.step(act(network, run["learner"].params, obs, key, t))
+        staging.add(step)
         is_warming_up = t * NUM_ENVS < min(WARM_UP, buffer.capacity // 2)
         if args.on_disk:
             buffer.extend(staging.take())

@@ -139,8 +139,8 @@ def main() -> None:
     period, scores = max(args.steps // EVALUATIONS, 1), []
     for t in trange(1, period * EVALUATIONS + 1, unit="step"):
         agent, buffer, action = learn_and_act(agent, buffer, staging.take(), obs)
-        obs, transition, mask, _ = env.step(action)
-        staging.add(transition, mask=mask)
+        obs, transition, _, _ = env.step(action)
+        staging.add(transition)
         if t % period == 0:
             scores.append(evaluate(agent.policy))
     print(f"agent: return {scores[-1]:.1f}")

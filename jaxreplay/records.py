@@ -51,6 +51,16 @@ class Transition(WithOptionalDiscount):
     discount: Leaf = None
 
 
+class MaskedTransition(Transition):
+    """The `Transition` of an adapter whose environments spend some of their steps on a reset.
+
+    `mask` is false for such a step. It is a leaf of the pytree, so that it stays with the step when
+    the user adds extras or stacks steps, and no write can store the step by mistake.
+    """
+
+    mask: Leaf = None
+
+
 class Index(struct.PyTreeNode):
     """A batch of references to stored transitions, which you use to read or update them later.
 
@@ -377,7 +387,7 @@ class Location(struct.PyTreeNode):
         remaining: The number of later steps of the same episode that are stored.
         age: The number of newer transitions that are stored for the same environment.
         finished: Whether the episode has ended, by termination, by truncation, or by a reset for
-            which neither flag was set.
+            which neither flag was set. It is false in a part of an episode that `resize` cut short.
         valid: False if the index refers to no stored transition, for example because the transition
             was overwritten. The other fields are then 0.
 

@@ -26,6 +26,7 @@ class Entry:
     discount: np.ndarray | float = 1.0
     since_clear: int = 0  # the number of steps that its environment added since the last clear
     priority: float = 1.0
+    cut: bool = False  # whether `resize` truncated the episode here
 
     @property
     def ends(self):
@@ -164,7 +165,7 @@ class Model:
             "step": len(entry.frames) - 1,
             "remaining": len(later) - 1,
             "age": len(self.logs[entry.env]) - 1 - entry.position,
-            "finished": later[-1].ends,
+            "finished": later[-1].ends and not later[-1].cut,
         }
 
     def newest(self, count, among=None):
@@ -182,11 +183,12 @@ class Model:
         def eligible(entry):
             number = len(entry.frames) - 1
             window = self.window(entry.name, rule.length, rule.burn_in, rule.cross_episodes)
+            in_period = (entry.since_clear if rule.cross_episodes else number) % rule.period == 0
             return (
                 all(window)
-                and (entry.since_clear if rule.cross_episodes else number) % rule.period == 0
+                and (in_period or (window[-1].ends and not rule.cross_episodes))
                 and (not rule.full_stack or len(entry.frames) >= self.stack)
-                and (not rule.episodes or (entry.is_first and self.future(entry.name)[-1].ends))
+                and (not rule.episodes or (entry.is_first and self.locate(entry.name)["finished"]))
             )
 
         return {name for name in self.names() if eligible(self.entries[name])}

@@ -106,3 +106,14 @@ def test_a_subclass_is_a_flax_dataclass():
     assert (doubled.cost, doubled.discount, doubled.name) == (4, 1, "walk")
     with pytest.raises(AttributeError):
         given.cost = 3
+
+
+def test_a_subclass_field_that_a_buffer_would_lose_raises():
+    class Costly(jrp.Transition):
+        cost: float | None = None
+
+    plain = Costly(0, 0, 1.0, False, False, 1)
+    buffer = jrp.add(jrp.init(plain, 4), plain)
+    for write in lambda x: jrp.init(x, 4), lambda x: jrp.add(buffer, x):
+        with pytest.raises(TypeError, match=r"\.cost is not a field of Transition.*extras"):
+            write(plain.replace(cost=2.0))

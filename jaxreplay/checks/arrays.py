@@ -13,6 +13,7 @@ from jaxreplay.aliases import AnyArray, PyTree, Shape
 from jaxreplay.checks.scalars import is_real, is_traced
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_MAX_NESTING = 200
 _NUMBERS = frozenset([bool, float, np.bool_, np.int32, np.int64, np.float32, np.float64])
 
 
@@ -88,7 +89,22 @@ def describe(name: str, tree: PyTree) -> PyTree:
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
+    _check_nesting(name, tree)
     return jax.tree_util.tree_map_with_path(describe_leaf, tree)
+
+
+def _check_nesting(name: str, tree: PyTree) -> None:
+    """Raises ValueError for a pytree so deep that saving it would exhaust Python's stack."""
+    level = [tree]
+    for _ in range(_MAX_NESTING + 1):
+        if not (containers := [x for x in level if not jax.tree_util.all_leaves([x])]):
+            return
+        level = [
+            child
+            for node in containers
+            for child in jax.tree.leaves(node, lambda each, node=node: each is not node)  # type: ignore[misc]
+        ]
+    raise ValueError(f"{name} is nested past the limit of {_MAX_NESTING} levels. Flatten it.")
 
 
 def size_of(tree: PyTree) -> int:
@@ -97,11 +113,11 @@ def size_of(tree: PyTree) -> int:
 
 
 def format_bytes(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
         count /= 1024
-    return f"{count:.4g} GiB"
+    return f"{count:.4g} TiB"
 
 
 def check_shape(name: str, array: AnyArray, axes: Axes, shape: Shape = ()) -> None:

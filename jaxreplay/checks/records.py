@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.aliases import PyTree
 from jaxreplay.checks import arrays, scalars, trees
-from jaxreplay.records import Draw, Index, Transition
+from jaxreplay.records import Draw, Index, MaskedTransition, Transition
 
 _FLAGS = ("terminated", "truncated")
 _BOOL = jnp.dtype(bool)
@@ -42,11 +43,7 @@ def as_draw(index: Any, name: str = "index") -> Draw:
 
 
 def as_transition(name: str, steps: Any) -> Transition:
-    """Returns `steps` as a `Transition` whose `terminated` and `truncated` are booleans.
-
-    An instance of a user's subclass becomes a plain `Transition`, without the subclass's own
-    fields.
-    """
+    """Returns `steps` as a `Transition` whose `terminated` and `truncated` are booleans."""
     if type(steps) is Transition and _is_boolean(steps.terminated) and _is_boolean(steps.truncated):
         return steps
     _check_type(name, steps)
@@ -54,6 +51,45 @@ def as_transition(name: str, steps: Any) -> Transition:
     truncated = arrays.flags(f"{name}.truncated", steps.truncated)
     rest = steps.next_obs, steps.extras, steps.discount
     return Transition(steps.obs, steps.action, steps.reward, terminated, truncated, *rest)
+
+
+def has_transitions(spec: PyTree) -> bool:
+    return any(map(_is_transition, jax.tree.leaves(spec, is_leaf=_is_transition)))
+
+
+def without_masks(tree: PyTree) -> tuple[PyTree, list[Any]]:
+    """Replaces each `MaskedTransition` in `tree` with a plain one, and also returns their masks."""
+    masks = []
+
+    def plain(node: Any) -> Any:
+        if type(node) is not MaskedTransition:
+            return node
+        fields = {**vars(node)}
+        masks.append(fields.pop("mask"))
+        return Transition(**fields)
+
+    if isinstance(tree, Transition):
+        return plain(tree), masks
+    return jax.tree.map(plain, tree, is_leaf=_is_transition), masks
+
+
+def check_mask(mask: Any, own_masks: list[Any], axes: arrays.Axes) -> Any:
+    """Validates a write's `mask` and the masks from `without_masks`, and returns them combined."""
+    combined = None
+    for name, each in [("mask", mask), *(("transition.mask", own) for own in own_masks)]:
+        if each is not None:
+            each = arrays.flags(name, each)
+            arrays.check_shape(name, each, axes)
+            combined = each if combined is None else combined & each
+    return combined
+
+
+def describe_item(example: PyTree) -> PyTree:
+    """Returns the shapes and dtypes in which a ring or pool stores items like `example`."""
+    spec, _ = without_masks(arrays.describe("example", example))
+    if not jax.tree.leaves(spec):
+        raise ValueError(f"example must contain at least one array, got {example!r}.")
+    return spec
 
 
 def describe_example(example: Transition) -> Transition:
@@ -71,7 +107,6 @@ def describe_example(example: Transition) -> Transition:
             )
     if example.discount is not None:
         single["discount"] = _describe_real("discount", example.discount)
-    # If `example` is a subclass of `Transition`, the fields that the subclass adds are not stored.
     fields = {name: getattr(example, name) for name in Transition.__dataclass_fields__}
     spec = arrays.describe("example", Transition(**fields | single))
     _check_next_obs_matches(spec.obs, spec.next_obs)
@@ -87,6 +122,10 @@ def describe_example(example: Transition) -> Transition:
     return spec.replace(reward=reward, **dict.fromkeys(_FLAGS, jax.ShapeDtypeStruct((), bool)))
 
 
+def _is_transition(node: Any) -> bool:
+    return isinstance(node, Transition)
+
+
 def _is_boolean(value: Any) -> bool:
     return type(value) is bool or getattr(value, "dtype", None) is _BOOL
 
@@ -97,6 +136,13 @@ def _check_type(name: str, value: Any) -> None:
             f"{name} must be a jaxreplay.Transition(obs, action, reward, terminated, truncated, "
             f"next_obs), got {type(value).__name__}."
         )
+    if type(value) not in (Transition, MaskedTransition):
+        for path, _ in jax.tree_util.tree_leaves_with_path(value):
+            if (field := path[0].name) not in Transition.__dataclass_fields__:
+                raise TypeError(
+                    f"{name}.{field} is not a field of Transition, so a buffer would not store it. "
+                    f"Put it in extras, or store the whole {type(value).__name__} in a ring."
+                )
 
 
 def _describe_real(field: str, value: Any) -> jax.ShapeDtypeStruct:

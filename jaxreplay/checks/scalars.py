@@ -12,6 +12,7 @@ import numpy as np
 from jaxreplay.aliases import Shape
 
 INT32_MAX = 2**31 - 1
+_MAX_ENVS = 2**24
 
 
 def is_traced(value: Any) -> bool:
@@ -37,6 +38,13 @@ def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
         value = math.floor(value)
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return value
+
+
+def num_envs(value: Any) -> int | None:
+    """Validates a number of environments, which may be None."""
+    if value is not None and (value := whole_number("num_envs", value)) > _MAX_ENVS:
+        raise ValueError(f"num_envs is {value:,}, which is past the limit of 2**24 environments.")
     return value
 
 

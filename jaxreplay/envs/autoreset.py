@@ -7,7 +7,6 @@ observation is in `info`. In "Disabled" mode, the caller has to reset.
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,33 +34,26 @@ def transforms_observations(env: Any) -> bool:
     return any(isinstance(layer, wrapper) for layer in layers_of(env))
 
 
-def find_mode(env: Any, given: Any) -> tuple[str, bool]:
-    """Returns how a Gymnasium vector environment resets, as a pair `(mode, declared)`.
-
-    `mode` is "NextStep", "SameStep" or "Disabled". `declared` is True if the user passed the mode
-    as `given`, or if the environment states its mode. Otherwise the mode is a guess, and this
-    function warns.
-    """
+def find_mode(env: Any, given: Any) -> str:
+    """Returns how a Gymnasium vector environment resets: "NextStep", "SameStep" or "Disabled"."""
     # Prefer the user's argument and the environment's attribute to `env.metadata`. Some versions of
     # Gymnasium share one metadata dict between environments, so it may give another environment's
     # mode.
-    own = given or getattr(env.unwrapped, "autoreset_mode", None)
-    mode = own or env.metadata.get("autoreset_mode")
+    mode = given or getattr(env.unwrapped, "autoreset_mode", None)
     # An environment with no metadata of its own inherits the dict `VectorEnv.metadata`, which any
-    # other environment may have written to. A mode found in that dict is therefore only a guess.
-    base = require("gymnasium", "gymnasium").vector.VectorEnv
-    declared = bool(own or (mode and env.metadata is not base.metadata))
-    name = getattr(mode, "value", mode or NEXT_STEP)
-    if name not in MODES:
+    # other environment may have written to.
+    if not mode and env.metadata is not require("gymnasium", "gymnasium").vector.VectorEnv.metadata:
+        mode = env.metadata.get("autoreset_mode")
+    if not mode:
+        raise ValueError(
+            "env declares no autoreset mode, so the adapter cannot tell where an episode's final "
+            "observation is. Pass autoreset_mode='NextStep' if env resets in the step after an "
+            "episode ends, 'SameStep' if it resets in the step that ends the episode, or "
+            "'Disabled' if it never resets itself."
+        )
+    if (name := getattr(mode, "value", mode)) not in MODES:
         raise ValueError(
             f"autoreset_mode must be one of {MODES} or an AutoresetMode, got {mode!r}."
-        )
-    if not declared:
-        warnings.warn(
-            f"env declares no autoreset mode, so {name!r} is assumed. If that assumption is wrong, "
-            f"the last transition of each episode will be wrong. Pass autoreset_mode= with one of "
-            f"{MODES}.",
-            stacklevel=3,
         )
     if name == SAME_STEP and transforms_observations(env):
         raise ValueError(
@@ -69,7 +61,7 @@ def find_mode(env: Any, given: Any) -> tuple[str, bool]:
             "final observation in info. Wrap each single environment instead of the vector "
             "environment, or create env with autoreset_mode='NextStep'."
         )
-    return name, declared
+    return name
 
 
 def wrong_mode_error(mode: str, evidence: str, advice: str) -> ValueError:

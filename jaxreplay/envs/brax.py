@@ -151,7 +151,7 @@ def _count_envs(num_envs: Any, batch_size: int | None, batched: bool) -> int | N
             f"num_envs is {num_envs}, but env has batch_size {batch_size}. Leave out num_envs, or "
             f"make the two equal."
         )
-    return scalars.whole_number("num_envs", num_envs)
+    return scalars.num_envs(num_envs)
 
 
 def _keeping_final_obs(brax: Any, env: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxreplay.envs import autoreset, libraries
 from jaxreplay.envs.autoreset import DISABLED, NEXT_STEP, SAME_STEP
 from jaxreplay.envs.spaces import as_action, copy_of, map_space, spec_of
 from jaxreplay.envs.step import Env, Step
-from jaxreplay.records import Transition
+from jaxreplay.records import MaskedTransition, Transition
 
 
 class GymnasiumAdapter:
@@ -30,9 +30,8 @@ class GymnasiumAdapter:
         env: An environment from `gymnasium.make` or `gymnasium.make_vec`, with any wrappers, or
             from `envpool.make_gymnasium`.
         autoreset_mode: How a vector environment resets: "NextStep", "SameStep" or "Disabled". The
-            default is the mode that the environment declares. If it declares none, the adapter
-            warns and assumes a mode, normally "NextStep". `step` raises ValueError if the
-            environment turns out to use another mode.
+            default is the mode that the environment declares. If it declares none, you must pass
+            one. `step` raises ValueError if the environment turns out to use another mode.
 
     Attributes:
         env: The environment that was passed in.
@@ -46,8 +45,8 @@ class GymnasiumAdapter:
         >>> env = jrp.envs.GymnasiumAdapter(gymnasium.make_vec("CartPole-v1", 2))
         >>> buffer = jrp.init(env.example, 1000, num_envs=env.num_envs)
         >>> obs = env.reset(seed=0)
-        >>> obs, transition, mask, info = env.step([0, 1])
-        >>> int(jrp.size(jrp.add(buffer, transition, mask=mask, donate=True)))
+        >>> step = env.step([0, 1])
+        >>> int(jrp.size(jrp.add(buffer, step.transition, donate=True)))
         2
     """
 
@@ -58,12 +57,12 @@ class GymnasiumAdapter:
         self.env = env
         self.num_envs: int | None = None
         self._obs_space, self._action_space = env.observation_space, env.action_space
-        self._mode, self._declared = "", True
+        self._mode = ""
         if isinstance(env, gymnasium.vector.VectorEnv):
             self.num_envs = env.num_envs
             self._obs_space = env.single_observation_space
             self._action_space = env.single_action_space
-            self._mode, self._declared = autoreset.find_mode(env, autoreset_mode)
+            self._mode = autoreset.find_mode(env, autoreset_mode)
             libraries.check_supported(env.unwrapped, self._mode)
         elif autoreset_mode is not None:
             raise ValueError(
@@ -125,8 +124,7 @@ class GymnasiumAdapter:
                 for a single environment. They are converted to the action space's dtype.
 
         Returns:
-            A `Step` of NumPy arrays. Pass its `transition` and `mask` to `add`, and its `obs` to
-            the policy.
+            A `Step` of NumPy arrays. Pass its `transition` to `add`, and its `obs` to the policy.
         """
         if self._obs is None:
             raise RuntimeError("Call the adapter's reset before its first step.")
@@ -142,9 +140,11 @@ class GymnasiumAdapter:
             self._resetting = ended
         if ended.any():
             next_obs, obs = self._next_obs_and_policy_obs(obs, raw_obs, ended, info)
-        transition = Transition(self._obs, action, reward, terminated, truncated, next_obs)
+        fields = self._obs, action, reward, terminated, truncated, next_obs
+        may_only_reset = self._mode == NEXT_STEP
+        transition = MaskedTransition(*fields, mask=mask) if may_only_reset else Transition(*fields)
         self._obs = obs
-        return Step(self._copy(obs), transition, mask, info)
+        return Step(self._copy(obs), transition, mask.copy(), info)
 
     def _reset_some(self, obs: PyTree, advice: str, **arguments: Any) -> PyTree:
         """Calls the environment's `reset` with a "reset_mask", and returns all the observations.
@@ -202,9 +202,10 @@ class GymnasiumAdapter:
             return resetting & (self._game_starts != last_starts)
         # A step that only resets has a reward of 0 and does not end an episode. Anything else
         # suggests that the environment is not really in "NextStep" mode. The reward is not checked
-        # if the mode is known and the environment has a wrapper, because a wrapper may change
-        # rewards. Nor is it checked in Gymnasium's JAX environments, which leave a reward there.
-        trusted = self._is_functional or (self._declared and self.env is not self.env.unwrapped)
+        # if the environment has a wrapper, because a wrapper may change rewards. Nor is it checked
+        # in EnvPool or in Gymnasium's JAX environments, some of which leave a reward there.
+        inner = self.env.unwrapped
+        trusted = self.env is not inner or self._is_functional or libraries.is_envpool(inner)
         rewarded = (reward != 0).reshape(len(ended), -1).any(1) & (not trusted)
         if (resetting & (ended | rewarded)).any():
             raise autoreset.wrong_mode_error(

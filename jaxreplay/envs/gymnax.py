@@ -36,7 +36,7 @@ class GymnaxAdapter:
         >>> buffer = jrp.init(env.example, 1000, num_envs=env.num_envs)
         >>> obs, state = env.reset(jax.random.key(0))
         >>> state, step = env.step(jax.random.key(1), state, jnp.array([0, 1]))
-        >>> int(jrp.size(jrp.add(buffer, step.transition, mask=step.mask)))
+        >>> int(jrp.size(jrp.add(buffer, step.transition)))
         2
     """
 
@@ -48,7 +48,7 @@ class GymnaxAdapter:
                 f"GymnaxAdapter(*gymnax.make(name))."
             )
         self.env, self.params = env, env.default_params if params is None else params
-        self.num_envs = None if num_envs is None else scalars.whole_number("num_envs", num_envs)
+        self.num_envs = scalars.num_envs(num_envs)
 
         def one_step(key: Key) -> Step:
             action = env.action_space(self.params).sample(key)

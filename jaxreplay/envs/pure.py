@@ -91,7 +91,7 @@ class JaxAdapter:
         def optional(name: str, value: int | None) -> int | None:
             return None if value is None else scalars.whole_number(name, value)
 
-        self.num_envs = optional("num_envs", num_envs)
+        self.num_envs = scalars.num_envs(num_envs)
         self._limit = optional("max_episode_steps", max_episode_steps)
         self._env_limit = optional("env_time_limit", env_time_limit)
         self._pool = optional("reset_pool", reset_pool)

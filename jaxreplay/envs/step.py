@@ -15,16 +15,17 @@ Env: TypeAlias = Any
 class Step(NamedTuple):
     """The result of stepping all of an adapter's environments once.
 
-    Store the step with `add(buffer, step.transition, mask=step.mask)`. The arrays in `obs`,
-    `transition` and `mask` have a leading axis of length `num_envs`, unless `num_envs` is None.
+    Store the step with `add(buffer, step.transition)`. The arrays in `obs`, `transition` and
+    `mask` have a leading axis of length `num_envs`, unless `num_envs` is None.
 
     Attributes:
         obs: The observations that the policy should act on next. After an episode ends, this may
             already be the first observation of the new episode.
         transition: The `Transition` to store. Its `next_obs` is the observation that the action led
             to, even if the environment was then reset.
-        mask: False for each environment that used this step to reset, and so has no transition to
-            store.
+        mask: False for each environment that used this step to reset, and so has no real
+            transition. `add`, `extend` and the other writes leave such steps out by themselves, so
+            you need `mask` only for your own arrays, such as a `Transition` that you build anew.
         info: The `info` that the environment returned.
 
     Example:
@@ -33,7 +34,7 @@ class Step(NamedTuple):
         >>> env = jrp.envs.JaxAdapter(lambda key: (0, 0), move, action=0)
         >>> obs, state = env.reset(jax.random.key(0))
         >>> state, step = env.step(jax.random.key(1), state, 3)
-        >>> buffer = jrp.add(jrp.init(env.example, 8), step.transition, mask=step.mask)
+        >>> buffer = jrp.add(jrp.init(env.example, 8), step.transition)
         >>> int(step.obs), int(jrp.size(buffer))
         (3, 1)
     """

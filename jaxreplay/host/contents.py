@@ -59,7 +59,9 @@ class Contents:
             scalars.instance("frame_stack", frame_stack, FrameStack, "FrameStack(4)")
             stacked_leaves(frame_stack, spec.obs)  # raises if the stack does not fit the frames
         if min_episode_length is None:
-            min_episode_length = default_min_episode_length(spec.obs, frame_stack)
+            min_episode_length = default_min_episode_length(
+                spec.obs, capacity, options["num_envs"], frame_stack
+            )
         handle = jax.tree.map(lambda _: np.int32(0), spec.obs)
         self.buffer = init(
             spec.replace(obs=handle, next_obs=handle),

@@ -27,9 +27,9 @@ class Episodes(struct.PyTreeNode):
             an array, its axes follow the axis of episodes.
         terminated: Whether the episode reached a terminal state.
         truncated: Whether the episode ended without terminating, because of its `truncated` flag,
-            an unflagged reset or a rejected step.
-        whole: Whether the episode has ended and its first step is still stored. Only then are
-            `length` and `reward` those of a complete episode.
+            an unflagged reset, a rejected step or a cut by `resize`.
+        whole: Whether the episode has ended, its first step is still stored, and `resize` has not
+            cut it short. Only then are `length` and `reward` those of a complete episode.
         index: An `Index` of the episode's oldest stored step, for functions such as `sequences`.
 
     Example:
@@ -85,15 +85,18 @@ def episodes(buffer: Buffer) -> Episodes:
     found, has_first_step = _join(*jax.tree.map(lambda *x: np.concatenate(x), *in_order))
     return found.replace(
         truncated=found.truncated & ~found.terminated,
-        whole=has_first_step & (found.terminated | found.truncated),
+        whole=has_first_step & found.whole,
     )
 
 
 def _read_steps(at: Cursor) -> tuple[Any, jax.Array]:
-    """Returns each step as an episode without `length` and `whole`, and the step's number."""
+    """Returns each step as an episode without `length`, and the step's number.
+
+    `whole` says only whether the step ends its episode.
+    """
     header = at.header()
     outcome = header.reward, header.terminated, header.truncated
-    fields: tuple[Any, ...] = (at.env(), None, *outcome, None, at.index())
+    fields: tuple[Any, ...] = (at.env(), None, *outcome, at.ends_episode(), at.index())
     return Episodes(*fields), header.step
 
 
@@ -110,6 +113,7 @@ def _join(pieces: Episodes, has_first_step: NDArray[np.bool_]) -> tuple[Episodes
         reward=reward,
         terminated=pieces.terminated[last],
         truncated=pieces.truncated[last],
+        whole=pieces.whole[last],
         index=jax.tree.map(lambda leaf: leaf[first], pieces.index),
     )
     return joined, has_first_step[first]

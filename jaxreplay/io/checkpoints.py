@@ -167,7 +167,8 @@ def load(
         like: An object that was created with the same arguments as the saved one, or its shapes
             from `jax.eval_shape`. You need `like` only if the saved data contains pytree classes
             of your own, such as a `NamedTuple`. Its options, shapes and dtypes must match the
-            checkpoint's. The exception is `differentiable`, which the result takes from `like`.
+            checkpoint's. The exceptions are `differentiable` and a smaller `min_episode_length`,
+            which the result takes from `like`.
         device: A `jax.Device` to load onto, or a `NamedSharding` to shard over, as in `init`. It
             may differ from the devices that the checkpoint was saved from. If `like` is sharded,
             the default is the sharding of `like`.
@@ -196,8 +197,7 @@ def load(
         if saved["kind"] == flashbax_states.KIND:
             return flashbax_states.read(data, saved, like, device)
         if isinstance(like, Saved):
-            example = spec_of(like)
-            saved = saved | {"differentiable": expected.get("differentiable")}
+            return _fill(allocate(expected, spec_of(like), device), data, saved)
         return _fill(allocate(saved, example, device), data, saved)
 
     return read_newest(place, read, not getattr(device, "is_fully_addressable", True))

@@ -124,6 +124,9 @@ def check_matches_like(saved: Json, like: Json) -> None:
         | dict(structure.outline(each["example"], "example"))
         for each in (saved, like)
     )
+    # With a smaller `min_episode_length`, `like` has room for all the saved observations.
+    if in_like.get("min_episode_length", math.inf) < in_checkpoint.get("min_episode_length", 0):
+        in_like["min_episode_length"] = in_checkpoint["min_episode_length"]
     for name in in_checkpoint | in_like:
         if in_checkpoint.get(name) != in_like.get(name):
             raise ValueError(

@@ -131,6 +131,12 @@ def read(empty: Any, data: Data, saved: Json, wanted: range, outside: Outside | 
                 columns = {key: column[row] for key, column in columns.items()}
             if outside and table == "observations":
                 columns = outside.convert(env, slot, columns)
+            if "obs_slot" in columns:
+                first, length = (
+                    streams["first_observation"][env],
+                    saved["options"]["min_episode_length"],
+                )
+                columns["obs_slot"] = storage.moved_slots(store, length, columns["obs_slot"], first)
             # A jitted function compiles again for every new input length, and padding to a power
             # of two keeps the number of different lengths small.
             pad = functools.partial(_padded, length=1 << (len(row) - 1).bit_length())

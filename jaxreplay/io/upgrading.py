@@ -45,7 +45,8 @@ def upgrade(state: Mapping[str, Any], *, like: Like) -> Like:
         An object with the contents of `state`, and with the type, layout and devices of `like`.
 
     Raises:
-        ValueError: `state` and `like` differ in their kind, capacity, example or options.
+        ValueError: `state` and `like` differ in their kind, capacity, example or options. If the
+            saved `min_episode_length` is 16, however, `like` may have a smaller one.
 
     Example:
         >>> from flax import serialization

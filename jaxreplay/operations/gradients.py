@@ -1,10 +1,9 @@
-"""Warns the user when storing a value would silently lose its gradient.
+"""Raises an error when storing a value would silently lose its gradient.
 
-Some floats are stored as raw bits in integer arrays, and JAX gives integers no gradient. Without
-the warning, a value that is read back would have a gradient of 0 and nothing would say why.
+Some floats are stored as raw bits in integer arrays, and JAX gives integers no gradient. A value
+that is read back would then have a gradient of 0, and nothing would say why.
 """
 
-import warnings
 from typing import Any
 
 import jax
@@ -15,21 +14,17 @@ from jaxreplay.checks.paths import names_of
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.storage import stored_dtype
 
-_USE_DIFFERENTIABLE = "Make the buffer with init(..., differentiable=True)"
 
+class GradientGuard:
+    """Raises TypeError if JAX differentiates an array that loses its gradient when it is stored.
 
-class GradientWarner:
-    """Warns the user who takes a gradient through an array that loses its gradient when stored.
-
-    The buffer stores some floats as raw bits inside integer arrays, and JAX gives integers no
-    gradient. Call this object on the arrays that are about to be written.
+    Call this object on the arrays that are about to be written.
 
     Args:
-        name: What the warning calls the written pytree, such as "transition".
+        name: What the error calls the written pytree, such as "transition".
         spec: The shapes and dtypes of the arrays that are written.
         in_header: The paths of the arrays, such as `("reward",)`, that the buffer keeps in the same
-            integer array as each step's flags. For these arrays the warning suggests
-            `differentiable=True`, which stores them as floats.
+            integer array as each step's flags. `differentiable=True` stores those as floats.
     """
 
     def __init__(
@@ -38,36 +33,37 @@ class GradientWarner:
         self._messages = {}
         for number, (path, leaf) in enumerate(jax.tree_util.tree_leaves_with_path(spec)):
             if names_of(path) in in_header:
-                remedy = _USE_DIFFERENTIABLE
+                remedy = "make the buffer with init(..., differentiable=True)"
             elif stored_dtype(leaf.dtype) != leaf.dtype:
-                remedy = f"Store it as float16 or float32 instead of {leaf.dtype}"
+                remedy = (
+                    f"store it as float16 or float32 instead of {leaf.dtype}, which has no "
+                    f"gradient even with differentiable=True"
+                )
             else:
                 continue
             self._messages[number] = (
-                f"No gradient flows through the stored {name}{jax.tree_util.keystr(path)}, so its "
-                f"gradient will be 0. {remedy}, or apply jax.lax.stop_gradient to it first."
+                f"No gradient can flow through the stored {name}{jax.tree_util.keystr(path)}. If "
+                f"you need that gradient, {remedy}. Otherwise, apply jax.lax.stop_gradient to the "
+                f"value before you store it."
             )
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
-        """Returns the arrays in `leaves` with the same values.
-
-        An array that would lose its gradient when stored is made to warn if JAX differentiates it.
-        """
+        """Returns the arrays in `leaves` with the same values."""
         leaves = [*leaves]
         for number, message in self._messages.items():
             if is_traced(leaves[number]):
-                leaves[number] = _warn_if_differentiated(leaves[number], message)
+                leaves[number] = _forbid_gradient(leaves[number], message)
         return leaves
 
 
-def _warn_if_differentiated(value: jax.Array, message: str) -> jax.Array:
-    """Returns `value` through an identity function that warns when JAX differentiates it."""
+def _forbid_gradient(value: jax.Array, message: str) -> jax.Array:
+    """Returns `value` through an identity function that raises when JAX differentiates it."""
 
-    def warn(values: tuple[jax.Array], tangents: tuple[Any]) -> tuple[jax.Array, Any]:
+    def check(values: tuple[jax.Array], tangents: tuple[Any]) -> tuple[jax.Array, Any]:
         if not isinstance(tangents[0], SymbolicZero) and tangents[0].dtype != jax.dtypes.float0:
-            warnings.warn(message, stacklevel=1)
+            raise TypeError(message)
         return values[0], tangents[0]
 
     identity: Any = jax.custom_jvp(lambda value: value)
-    identity.defjvp(warn, symbolic_zeros=True)
+    identity.defjvp(check, symbolic_zeros=True)
     return identity(value)

@@ -10,12 +10,12 @@ import jax
 from jaxreplay import storage
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.checks.records import describe_example
+from jaxreplay.checks.records import describe_example, describe_item
 from jaxreplay.options import Prioritized, Starts
 from jaxreplay.options.frame_stack import FrameStack, stacked_leaves
 from jaxreplay.records import Transition
 from jaxreplay.runtime.placement import as_device
-from jaxreplay.storage import MAX_STEP, Buffer, EvictionRule, Pool, Ring
+from jaxreplay.storage import MAX_STEP, USUAL_EPISODE_LENGTH, Buffer, EvictionRule, Pool, Ring
 
 
 def init(
@@ -41,7 +41,8 @@ def init(
             multiple of `num_envs`, and each environment keeps its newest `capacity / num_envs`
             transitions. One device can store at most 2**31 - 1 observations.
         num_envs: The number of parallel environments, which is the length of the leading axis of
-            what you pass to `add`. None means one environment and no such axis.
+            what you pass to `add`. None means one environment and no such axis. The limit is
+            2**24.
         frame_stack: A `FrameStack`. You then add single frames, and reads return stacks of frames.
         priority: A `Prioritized`, for prioritized replay. Transitions with higher priorities are
             then sampled more often, and you set the priorities with `update_priorities`.
@@ -49,8 +50,9 @@ def init(
             observation for each step, plus each episode's final observation, so short episodes need
             more memory. The buffer fills to `capacity` if all episodes are at least this long, and
             otherwise removes old transitions early. With 1 the buffer always fills, but
-            observations take twice the memory. The default is 1 for observations under 1 KiB, and
-            16 for larger observations or with `frame_stack`.
+            observations take twice the memory. The default is 1. If that costs over 1 GiB more
+            than 16 would, and an observation has at least 1 KiB or there is a `frame_stack`, `init`
+            raises ValueError and asks you to choose.
         starts: A `Starts`, which restricts sampling to certain steps, such as the steps that begin
             a complete sequence or an episode.
         device: The `jax.Device` to put the buffer on. To divide the environments among the devices
@@ -58,8 +60,7 @@ def init(
             Sharding needs JAX 0.6.2 or later.
         differentiable: Whether gradients flow through stored rewards and discounts, which makes
             reads and writes slower. If this is False, differentiating a stored reward or discount
-            gives a warning and a gradient of 0. Observations, actions and extras pass gradients
-            without this option.
+            raises TypeError. Observations, actions and extras pass gradients without this option.
 
     Returns:
         An empty `Buffer`.
@@ -72,13 +73,13 @@ def init(
         1008
     """
     spec = describe_example(example)
-    num_envs, capacity_per_env = _check_capacity(capacity, num_envs)
+    num_envs, capacity_per_env = check_capacity(capacity, num_envs)
     if frame_stack is not None:
         _check_frame_stack(frame_stack, spec.obs, capacity_per_env, num_envs or 1)
     if starts is not None:
         _check_starts(starts, frame_stack, capacity_per_env, num_envs or 1)
     if min_episode_length is None:
-        min_episode_length = default_min_episode_length(spec.obs, frame_stack)
+        min_episode_length = default_min_episode_length(spec.obs, capacity, num_envs, frame_stack)
     min_episode_length = scalars.whole_number("min_episode_length", min_episode_length)
     priority = _check_prioritized(priority)
     differentiable = scalars.switch("differentiable", differentiable)
@@ -133,8 +134,8 @@ def init_ring(
         >>> jrp.peek(ring).data["value"].shape
         (128, 2)
     """
-    spec = _describe_item(example)
-    num_envs, capacity_per_env = _check_capacity(capacity, num_envs)
+    spec = describe_item(example)
+    num_envs, capacity_per_env = check_capacity(capacity, num_envs)
     if starts is not None:
         starts = _without_episodes(starts)
         _check_starts(starts, None, capacity_per_env, num_envs or 1)
@@ -176,7 +177,7 @@ def init_pool(
         >>> int(jrp.size(pool)), jrp.sample(pool, jax.random.key(1), 32).data["action"].shape
         (100, (32,))
     """
-    spec, capacity = _describe_item(example), scalars.whole_number("capacity", capacity)
+    spec, capacity = describe_item(example), scalars.whole_number("capacity", capacity)
     if not isinstance(evict, EvictionRule):
         raise TypeError(
             f"evict must be Reservoir() or LowestScore(), with the parentheses, got {evict!r}."
@@ -191,25 +192,37 @@ def init_pool(
     )
 
 
-def _describe_item(example: PyTree) -> PyTree:
-    spec = arrays.describe("example", example)
-    if not jax.tree.leaves(spec):
-        raise ValueError(f"example must contain at least one array, got {example!r}.")
-    return spec
+def default_min_episode_length(
+    obs: PyTree, capacity: Any, num_envs: Any, frame_stack: FrameStack | None
+) -> int:
+    """Returns 1, or raises ValueError if 1 takes so much memory that the user should choose."""
+    num_envs, capacity_per_env = check_capacity(capacity, num_envs)
+    safe, compact = (
+        storage.readable_slots_for(capacity_per_env, length) * (num_envs or 1) * arrays.size_of(obs)
+        for length in (1, USUAL_EPISODE_LENGTH)
+    )
+    if (frame_stack is not None or arrays.size_of(obs) >= 2**10) and safe - compact > 2**30:
+        raise ValueError(
+            f"This buffer is large, so you must choose its min_episode_length. With "
+            f"min_episode_length=1, it holds its full capacity however short the episodes are, and "
+            f"its observations take {arrays.format_bytes(safe)}. If your episodes average at least "
+            f"{USUAL_EPISODE_LENGTH} steps, pass min_episode_length={USUAL_EPISODE_LENGTH}, and "
+            f"they take {arrays.format_bytes(compact)}."
+        )
+    return 1
 
 
-def default_min_episode_length(obs: PyTree, frame_stack: FrameStack | None) -> int:
-    """Returns the `min_episode_length` that `init` uses for observations like `obs`."""
-    return 1 if frame_stack is None and arrays.size_of(obs) < 1024 else 16
-
-
-def _check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:
+def check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:
     """Validates both arguments, and returns `(num_envs, capacity per environment)`.
 
     The capacity per environment is `capacity / num_envs`, rounded up.
     """
-    num_envs = None if num_envs is None else scalars.whole_number("num_envs", num_envs)
-    return num_envs, -(-scalars.whole_number("capacity", capacity) // (num_envs or 1))
+    num_envs, capacity = scalars.num_envs(num_envs), scalars.whole_number("capacity", capacity)
+    if capacity > scalars.INT32_MAX:
+        raise ValueError(
+            f"capacity is {capacity:,}, which is past the limit of 2**31 - 1, the largest int32."
+        )
+    return num_envs, -(-capacity // (num_envs or 1))
 
 
 def _check_prioritized(priority: Any) -> Prioritized | None:

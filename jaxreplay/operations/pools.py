@@ -9,8 +9,8 @@ import jax
 from jaxreplay import storage
 from jaxreplay.aliases import ArrayLike, Key, PyTree, Shape
 from jaxreplay.checks import arrays, scalars, trees
-from jaxreplay.checks.records import as_draw
-from jaxreplay.operations.gradients import GradientWarner
+from jaxreplay.checks.records import as_draw, check_mask, has_transitions, without_masks
+from jaxreplay.operations.gradients import GradientGuard
 from jaxreplay.operations.steps import check_float32, check_priorities
 from jaxreplay.records import Draw, Index
 from jaxreplay.storage import Cursor, Metadata, NewItems, Partition, Pool, check_store, compiled
@@ -71,11 +71,10 @@ def insert(
     rule = metadata.rule
     assert rule is not None
     schema = trees.Schema("items", metadata.spec)
+    items, own_masks = without_masks(items) if has_transitions(metadata.spec) else (items, [])
     axes = arrays.Axes(("batch",), _batch_shape(schema, items), hints=False)
-    if mask is not None:
-        mask = arrays.flags("mask", mask)
-        arrays.check_shape("mask", mask, axes)
-    leaves = GradientWarner("items", metadata.spec)(schema.leaves(items, axes, mask))
+    mask = check_mask(mask, own_masks, axes)
+    leaves = GradientGuard("items", metadata.spec)(schema.leaves(items, axes, mask))
     if score is not None:
         _check_has_scores(pool)
         score = check_float32("score", score, axes.shape, "item")

@@ -24,6 +24,7 @@ from jaxreplay.storage import (
     Ranked,
     Ring,
     Store,
+    can_evict,
     check_store,
     event_counts,
     priority_sums,
@@ -63,6 +64,10 @@ def can_sample(
     sampled. A transition cannot be sampled if the buffer's `starts` option excludes it, or if its
     priority gives it a probability of 0.
 
+    If episodes are shorter than `min_episode_length`, a buffer evicts transitions before it is
+    full. Those transitions count towards `minimum` too, so any `minimum` up to the capacity is
+    reached.
+
     Args:
         buffer: A buffer, ring or pool.
         minimum: The number of stored transitions to require. It is a scalar and may be traced.
@@ -87,9 +92,10 @@ def can_sample(
         # float32, sizes above 2**24 would be rounded.
         least = jnp.uint32(min(math.ceil(least), 2**31))
     metadata, per_env = Metadata(buffer), scalars.switch("per_env", per_env)
-    sizes = _stored_and_drawable(buffer)
+    sizes, shard_axis = _stored_and_drawable(buffer), metadata.shard_axis(axis_name)
+    counts = event_counts(buffer) if isinstance(buffer, Buffer) and can_evict(buffer) else None
     return _can_sample(
-        *sizes, priority_sums(buffer), least, per_env, metadata.shard_axis(axis_name)
+        *sizes, counts, priority_sums(buffer), least, metadata.capacity_per_env, per_env, shard_axis
     )
 
 
@@ -129,15 +135,19 @@ def _size(stored: jax.Array, shard_axis: MappedAxis) -> jax.Array:
     return shard_axis.sum(stored.sum(dtype=jnp.int32))
 
 
-@jit("per_env", "shard_axis")
+@jit("capacity_per_env", "per_env", "shard_axis")
 def _can_sample(
     stored: jax.Array,
     drawable: jax.Array,
+    counts: Any,
     scaled_priorities: jax.Array | None,
     minimum: jax.Array,
+    capacity_per_env: int,
     per_env: bool,
     shard_axis: MappedAxis,
 ) -> jax.Array:
+    if counts is not None:
+        stored += jnp.minimum(counts.recently_evicted(capacity_per_env), capacity_per_env - stored)
     if scaled_priorities is not None:
         drawable = jnp.where((scaled_priorities.reshape(len(stored), -1) > 0).any(1), drawable, 0)
     both = jnp.stack([stored, drawable])

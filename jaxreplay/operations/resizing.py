@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
+import itertools
 from typing import Any
 
 import numpy as np
 
 from jaxreplay import storage
 from jaxreplay.aliases import Device
-from jaxreplay.checks import scalars
-from jaxreplay.operations.making import init, init_ring
+from jaxreplay.operations.making import check_capacity, init, init_ring
 from jaxreplay.operations.queries import stats
-from jaxreplay.operations.spreading import Integers, Piece, find_pieces, newest_counts, spread
+from jaxreplay.operations.spreading import Integers, Piece, Plan, find_pieces, newest_counts, spread
 from jaxreplay.options import Prioritized
 from jaxreplay.storage import AnyStore, Buffer, Metadata
-
-_USUAL_MIN_EPISODE_LENGTH = 16  # `init`'s default for frames
 
 
 def resize(
@@ -35,16 +32,13 @@ def resize(
     counters in `stats` start again from 0.
 
     With the same number of environments, each environment keeps its own transitions, and its
-    running episode goes on when you add the next step.
+    running episode goes on when you add the next step. Each transition also keeps its side of any
+    `validation_split`.
 
-    With another number, the episodes are spread evenly over the new environments. Transitions are
-    dropped only if the total capacity is too small, or if you pass a `min_episode_length` that is
-    too large for them. An episode that was still running is marked as truncated. If an episode must
-    be divided between two environments, its first part is marked as truncated too.
-
-    An environment can store only one episode whose first steps have been overwritten. If there are
-    too many such episodes, as when you merge full environments, the others are numbered from step 0
-    again. Their first frame stacks are then padded, and `resize` warns about that.
+    With another number, whole episodes are spread over the new environments, whose sizes may be
+    uneven. An episode is cut only if no environment has room for all of it. The step before a cut
+    is marked as truncated, and so is the last step of a running episode. Such a part never counts
+    as a whole episode, in `episodes`, in `locate` or with `Starts(episodes=True)`.
 
     You cannot call `resize` inside `jit`. It leaves `buffer` unchanged, and needs memory for both
     buffers.
@@ -63,6 +57,11 @@ def resize(
     Returns:
         The new `Buffer` or `Ring`.
 
+    Raises:
+        ValueError: A transition would lose its step number and its frame stack. An environment can
+            store only one episode whose first steps are missing, so you cannot merge environments
+            that have each overwritten the start of an episode. The message says what would work.
+
     Example:
         >>> t = jnp.arange(6)
         >>> steps = jrp.Transition(t, t, jnp.ones(6), t % 3 == 2, t < 0, t + 1)
@@ -80,54 +79,85 @@ def resize(
     storage.check_scannable("resize", buffer)
     if min_episode_length is not None and not isinstance(buffer, Buffer):
         raise ValueError("A ring has no episodes, so resize takes no min_episode_length for it.")
-    capacity = buffer.capacity if capacity is None else scalars.whole_number("capacity", capacity)
-    num_envs = buffer.num_envs if num_envs is None else scalars.whole_number("num_envs", num_envs)
-    envs, sizes = num_envs or 1, np.asarray(stats(buffer).sizes, np.int64).reshape(-1)
-    capacity_per_env, same_envs = -(-capacity // envs), envs == len(sizes)
-
-    if isinstance(buffer, Buffer):
-        steps = storage.step_numbers(buffer)
-    else:  # all the items of one environment count as one episode
-        steps = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
-    if same_envs:
-        plan = _keep_environments(sizes, capacity_per_env)
-    else:
-        pieces = find_pieces(sizes, newest_counts(sizes, capacity_per_env * envs), steps)
-        plan = spread(pieces, envs, capacity_per_env)
-
-    metadata = Metadata(buffer)
+    capacity = buffer.capacity if capacity is None else capacity
+    num_envs = buffer.num_envs if num_envs is None else num_envs
+    num_envs, capacity_per_env = check_capacity(capacity, num_envs)
+    sizes, metadata = np.asarray(stats(buffer).sizes, np.int64).reshape(-1), Metadata(buffer)
+    envs = num_envs or 1
+    same_envs = envs == len(sizes)
     options: dict[str, Any] = {
         "num_envs": num_envs,
         "priority": Prioritized() if metadata.prioritized else None,  # `transfer` sets its values
         "starts": metadata.starts,
         "device": storage.device_of(buffer) if device is None else device,
     }
+    first_steps = np.zeros(envs, np.int64)
     if isinstance(buffer, Buffer):
+        steps = storage.step_numbers(buffer)
+        plan = _plan_episodes(sizes, steps, envs, capacity_per_env)
+        first_steps[:] = [steps[own[0].start] if own else 0 for own in plan]
         if min_episode_length is None:
             min_episode_length = _min_episode_length_for(metadata, plan, capacity_per_env)
         options |= {"frame_stack": metadata.frame_stack, "differentiable": metadata.differentiable}
         new: Any = init(metadata.spec, capacity, min_episode_length=min_episode_length, **options)
-        _warn_about_lost_frames(metadata, plan, steps)
     else:
+        plan = _plan_items(sizes, envs, capacity_per_env, metadata.starts is not None)
         new = init_ring(metadata.spec, capacity, **options)
-
     positions, closes = _lay_out(plan)
-    first_steps = np.array([steps[own[0].start] if own and own[0].headless else 0 for own in plan])
     return storage.transfer(
         buffer, new, positions, closes & (not same_envs), first_steps, same_envs
     )
 
 
-def _keep_environments(sizes: Integers, capacity_per_env: int) -> list[list[Piece]]:
-    """Returns each environment's newest transitions as one piece, which may span episodes."""
-    counts = np.minimum(sizes, capacity_per_env).tolist()
-    return [
-        [Piece(end - count, count, headless=True, age=0)] if count else []
-        for end, count in zip(sizes.cumsum().tolist(), counts, strict=True)
-    ]
+def _plan_episodes(sizes: Integers, steps: Integers, num_envs: int, capacity_per_env: int) -> Plan:
+    """Decides where a buffer's transitions go. `steps` has the step number at each position."""
+    if num_envs == len(sizes):
+        plan: Plan = [[] for _ in sizes]
+        pieces = find_pieces(sizes, np.minimum(sizes, capacity_per_env), steps)
+        envs = sizes.cumsum().searchsorted([piece.start for piece in pieces], "right")
+        for env, piece in zip(envs, pieces, strict=True):
+            plan[env].append(piece)
+        return plan
+    pieces = find_pieces(sizes, newest_counts(sizes, capacity_per_env * num_envs), steps)
+    if (found := spread(pieces, num_envs, capacity_per_env)) is not None:
+        return found
+    # With room for an even share and the longest piece, every piece fits without a cut.
+    pieces = find_pieces(sizes, sizes, steps)
+    enough_envs = max(num_envs, sum(piece.headless for piece in pieces))
+    enough_room = -(-int(sizes.sum()) // enough_envs) + max(piece.length for piece in pieces)
+    raise ValueError(
+        f"resize cannot fit these episodes into {num_envs:,} environments of {capacity_per_env:,} "
+        f"transitions without changing some step numbers and frame stacks, because an environment "
+        f"can store only one episode whose first steps are missing. Pass num_envs={enough_envs} "
+        f"and capacity={enough_envs * enough_room}, or keep the buffer's {len(sizes):,} "
+        f"environments, which works with any capacity."
+    )
 
 
-def _min_episode_length_for(old: Metadata, plan: list[list[Piece]], capacity_per_env: int) -> int:
+def _plan_items(sizes: Integers, num_envs: int, capacity_per_env: int, has_starts: bool) -> Plan:
+    """Decides where a ring's items go. Other environments get equal shares of them, in order."""
+    if num_envs == len(sizes):
+        shares = counts = np.minimum(sizes, capacity_per_env)
+    else:
+        counts = newest_counts(sizes, capacity_per_env * num_envs)
+        shares = counts.sum() // num_envs + (np.arange(num_envs) < counts.sum() % num_envs)
+    # Number the kept items from 0, and cut them wherever an old or a new environment ends.
+    old_ends, new_ends = counts.cumsum(), shares.cumsum()
+    offsets = (sizes - counts).cumsum().tolist()
+    plan: Plan = [[] for _ in shares]
+    for start, stop in itertools.pairwise(np.unique([0, *old_ends, *new_ends]).tolist()):
+        old, new = (ends.searchsorted(start, "right") for ends in (old_ends, new_ends))
+        plan[new].append(Piece(start + offsets[old], stop - start, headless=False, age=0))
+    if has_starts and any(len(own) > 1 for own in plan):
+        raise ValueError(
+            f"With num_envs={num_envs}, one environment would get the items of several, and this "
+            f"ring's sequences would run from the items of one into those of another. Keep the "
+            f"ring's {len(sizes):,} environments, which works with any capacity."
+        )
+    return plan
+
+
+def _min_episode_length_for(old: Metadata, plan: Plan, capacity_per_env: int) -> int:
     """Returns the old `min_episode_length`, lowered until the pieces' observations fit."""
 
     def slots(min_episode_length: int) -> int:
@@ -135,8 +165,8 @@ def _min_episode_length_for(old: Metadata, plan: list[list[Piece]], capacity_per
 
     # A buffer does not record the value, and in a small buffer several values give the same shapes.
     length = old.min_episode_length
-    if length > 1 and slots(length) == slots(_USUAL_MIN_EPISODE_LENGTH):
-        length = _USUAL_MIN_EPISODE_LENGTH
+    if length > 1 and slots(length) == slots(storage.USUAL_EPISODE_LENGTH):
+        length = storage.USUAL_EPISODE_LENGTH
     # A piece needs one observation for each step, and a final one. `init` allocates
     # `capacity_per_env + 1` observations, and one more for every `min_episode_length` steps.
     needed = max(sum(piece.length + 1 for piece in own) for own in plan)
@@ -145,21 +175,7 @@ def _min_episode_length_for(old: Metadata, plan: list[list[Piece]], capacity_per
     return (capacity_per_env - 1) // (needed - capacity_per_env - 1)
 
 
-def _warn_about_lost_frames(old: Metadata, plan: list[list[Piece]], steps: Integers) -> None:
-    renumbered = sum(
-        1 for own in plan for piece in own if steps[piece.start] and not piece.headless
-    )
-    if renumbered and old.frame_stack and old.frame_stack.size > 1:
-        warnings.warn(
-            f"resize padded the frame stacks of up to {old.frame_stack.size - 1} transitions in "
-            f"each of {renumbered:,} episodes, because an environment can store only one episode "
-            f"whose first step is missing. To keep every frame, pass a larger capacity and no "
-            f"fewer environments than the buffer has.",
-            stacklevel=3,
-        )
-
-
-def _lay_out(plan: list[list[Piece]]) -> tuple[Integers, Any]:
+def _lay_out(plan: Plan) -> tuple[Integers, Any]:
     """Returns the positions to copy, as `[time, num_envs]`, and a mask of each piece's last one."""
     time = max(sum(piece.length for piece in own) for own in plan)
     positions, closes = np.full((time, len(plan)), -1, np.int64), np.zeros((time, len(plan)), bool)

@@ -8,6 +8,7 @@ from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
 from jaxreplay.sampling.draw import Request, check_request, draw_requested
+from jaxreplay.sampling.split import check_stays_on_side
 from jaxreplay.storage import Buffer, Partition, Pool, Ring, Split, check_store, compiled
 from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import read_items
@@ -84,6 +85,7 @@ def sample(
             prioritized buffer, this needs `uniform=True`.
         split: The training set or the validation set from `validation_split`. If given, only
             transitions in that set are sampled. On a prioritized buffer, this needs `uniform=True`.
+            With an `n_step` above 1, it raises ValueError if the steps could lie in both sets.
         axis_name: Inside `shard_map` or `vmap`, the name of the mapped axis over which the buffer
             is divided. See `draw`.
 
@@ -103,6 +105,9 @@ def sample(
     request = check_request(
         buffer, shape, beta, uniform, normalize, newest, per_env, split, axis_name
     )
+    if split is not None:
+        read = f"{'n_step' if max_n_step is None else 'max_n_step'}={max_n_step or n_step}"
+        check_stays_on_side(buffer, horizon.most, False, read)
     return _sample(buffer, key, shape, request, horizon)
 
 

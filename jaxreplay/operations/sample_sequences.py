@@ -8,8 +8,9 @@ from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar
 from jaxreplay.options import Starts
 from jaxreplay.records import ItemSequence, Sequence
 from jaxreplay.sampling.draw import draw
+from jaxreplay.sampling.split import check_split, check_stays_on_side
 from jaxreplay.storage import Buffer, Metadata, Ring, Split, check_store
-from jaxreplay.views.sequences import sequences
+from jaxreplay.views.sequences import check_window, sequences
 
 
 @overload
@@ -85,8 +86,9 @@ def sample_sequences(
         per_env: Whether to draw equally many sequences from each environment.
         newest: If given, the drawn steps come from each environment's newest `newest` steps. Only
             steps that the buffer's `Starts` allows to begin a sequence are counted.
-        split: The training set or the validation set from `validation_split`. If given, the drawn
-            steps come from that set.
+        split: The training set or the validation set from `validation_split`. If given, all steps
+            come from that set. This needs a `Starts` whose sequences cannot overlap, such as
+            `Starts(episodes=True)`, and otherwise raises ValueError.
         axis_name: Inside `shard_map` or `vmap`, the name of the mapped axis over which the buffer
             is divided. See `draw`.
 
@@ -110,6 +112,13 @@ def sample_sequences(
             "length=, which for whole episodes is the most steps that an episode can have."
         )
     defaults = starts or Starts()
+    length, burn_in, cross_episodes = check_window(
+        defaults.length if length is None else length,
+        defaults.burn_in if burn_in is None else burn_in,
+        defaults.cross_episodes if cross_episodes is None else cross_episodes,
+    )
+    if check_split(split) is not None:
+        check_stays_on_side(buffer, burn_in + length, cross_episodes, "Each sequence")
     drawn = draw(
         buffer,
         key,
@@ -122,10 +131,4 @@ def sample_sequences(
         split=split,
         axis_name=axis_name,
     )
-    return sequences(
-        buffer,
-        drawn,
-        defaults.length if length is None else length,
-        burn_in=defaults.burn_in if burn_in is None else burn_in,
-        cross_episodes=defaults.cross_episodes if cross_episodes is None else cross_episodes,
-    )
+    return sequences(buffer, drawn, length, burn_in=burn_in, cross_episodes=cross_episodes)

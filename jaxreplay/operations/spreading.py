@@ -7,6 +7,8 @@ A buffer recognizes the start of an episode by its step number, which is 0. Only
 an environment may therefore begin in the middle of an episode. Such a piece is called *headless*.
 """
 
+import bisect
+import collections
 import heapq
 import itertools
 from typing import NamedTuple
@@ -15,6 +17,7 @@ import numpy as np
 import numpy.typing as npt
 
 Integers = npt.NDArray[np.int64]
+Plan = list[list["Piece"]]  # the pieces that each environment gets, oldest first
 
 
 class Piece(NamedTuple):
@@ -38,7 +41,7 @@ def newest_counts(sizes: Integers, total: int) -> Integers:
 
 
 def find_pieces(sizes: Integers, counts: Integers, steps: Integers) -> list[Piece]:
-    """Divides each environment's newest `counts` transitions into episodes, oldest first.
+    """Divides each environment's newest `counts` transitions into episodes, in order of position.
 
     `sizes` has the number of transitions in each environment, and `steps` has the step number of
     the transition at each position.
@@ -56,72 +59,84 @@ def find_pieces(sizes: Integers, counts: Integers, steps: Integers) -> list[Piec
                 Piece(start, stop - start, bool(steps[start]), end - stop)
                 for start, stop in itertools.pairwise(bounds)
             ]
-    return sorted(pieces, key=lambda piece: -piece.age)
+    return pieces
 
 
-def spread(pieces: list[Piece], num_envs: int, capacity_per_env: int) -> list[list[Piece]]:
-    """Divides `pieces` evenly among environments, and returns each one's pieces, oldest first.
+def spread(pieces: list[Piece], num_envs: int, capacity_per_env: int) -> Plan | None:
+    """Divides `pieces` among environments, or returns None if it finds no way to.
 
-    The pieces must be in order of age, and must fit in the total capacity. An episode is cut only
-    where it fills an environment's share. If more pieces are headless than there are environments
-    for them, the remaining ones come back with `headless=False`, and count as new episodes.
+    The search for a packing without cuts is not exhaustive, because that problem is NP-hard. It
+    first tries to keep the environments' sizes even, and then to leave no gaps.
     """
-    dealer = _Dealer(sum(piece.length for piece in pieces), num_envs, capacity_per_env)
     headless = [piece for piece in pieces if piece.headless]
-    for done, piece in enumerate(headless, 1):
-        dealer.place(piece, reserved=len(headless) - done)
-    for piece in dealer.place_whole([piece for piece in pieces if not piece.headless]):
-        dealer.place(piece, reserved=0)
-    return [sorted(own, key=lambda x: (not x.headless, -x.age, x.start)) for own in dealer.pieces]
+    others = sorted((x for x in pieces if not x.headless), key=lambda x: (-x.length, -x.age))
+    for tightly in (False, True):
+        packer = _Packer(num_envs, capacity_per_env)
+        if not packer.place_with_cuts(headless):
+            return None
+        if not (too_long := packer.place_whole(others, tightly)):
+            return packer.plan()
+    if packer.place_with_cuts(too_long):
+        return packer.plan()
+    # The remaining gaps are in environments that cannot take the rest of a cut episode. Filling one
+    # environment after another leaves fewer such gaps.
+    packer = _Packer(num_envs, capacity_per_env)
+    return packer.plan() if packer.place_with_cuts(pieces) else None
 
 
-class _Dealer:
-    """Keeps track of the pieces that each environment has been given."""
+class _Packer:
+    """Keeps track of the pieces that each environment has been given, and of its remaining room."""
 
-    def __init__(self, total: int, num_envs: int, capacity_per_env: int) -> None:
-        self.pieces: list[list[Piece]] = [[] for _ in range(num_envs)]
-        # How many more transitions each environment needs to reach its even share.
-        self._wanted = total // num_envs + (np.arange(num_envs) < total % num_envs)
-        self._spare = capacity_per_env - self._wanted  # the capacity beyond that share
-        self._has_headless = np.zeros(num_envs, bool)
+    def __init__(self, num_envs: int, capacity_per_env: int) -> None:
+        self._pieces: Plan = [[] for _ in range(num_envs)]
+        self._room = [capacity_per_env] * num_envs
 
-    def place_whole(self, pieces: list[Piece]) -> list[Piece]:
-        """Gives each piece to the emptiest environment, and returns the pieces that did not fit."""
-        emptiest = sorted((-wanted, env) for env, wanted in enumerate(self._wanted.tolist()))
-        too_long = []
+    def plan(self) -> Plan:
+        return [sorted(own, key=lambda x: (not x.headless, -x.age)) for own in self._pieces]
+
+    def place_whole(self, pieces: list[Piece], tightly: bool) -> list[Piece]:
+        """Places each piece that fits somewhere without a cut, and returns the other pieces.
+
+        A piece goes to the emptiest environment, or with `tightly` to the fullest that has room.
+        """
+        envs_by_room: dict[int, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for env, room in enumerate(self._room):
+            envs_by_room[room].append(env)
+        rooms, too_long = sorted(envs_by_room), []
         for piece in pieces:
-            key, env = emptiest[0]
-            if piece.length > -key:
+            if piece.length > rooms[-1]:
                 too_long.append(piece)
-            else:
-                self._give(env, piece)
-                heapq.heapreplace(emptiest, (key + piece.length, env))
+                continue
+            chosen = bisect.bisect_left(rooms, piece.length) if tightly else -1
+            env = envs_by_room[rooms[chosen]].popleft()
+            if not envs_by_room[rooms[chosen]]:
+                del rooms[chosen]
+            self._give(env, piece)
+            if not envs_by_room[self._room[env]]:
+                bisect.insort(rooms, self._room[env])
+            envs_by_room[self._room[env]].append(env)
         return too_long
 
-    def place(self, piece: Piece, reserved: int) -> None:
-        """Places a piece that may need cutting. `reserved` more headless pieces will follow it."""
-        while piece.length:
-            below_share = self._wanted > 0
-            takes_headless = below_share & ~self._has_headless
-            if not takes_headless.any():
-                takes_headless = ~self._has_headless & (self._wanted + self._spare >= piece.length)
-            piece = piece._replace(headless=piece.headless and bool(takes_headless.any()))
-            # A piece that starts its episode fills up an environment that already has a headless
-            # piece, which leaves the other environments free for the rest of this one.
-            preferred = takes_headless if piece.headless else below_share & self._has_headless
-            choices = np.flatnonzero(preferred if preferred.any() else below_share)
-            env = int(choices[self._wanted[choices].argmax()])
-            others = (below_share & ~self._has_headless & (np.arange(len(preferred)) != env)).sum()
-            # If no environment could take the rest of a cut episode as a headless piece, the rest
-            # would lose its step numbers. Uneven sizes are the smaller harm.
-            may_cut = others > reserved and below_share[env]
-            length = min(
-                piece.length, int(self._wanted[env] + (0 if may_cut else self._spare[env]))
-            )
-            self._give(env, piece._replace(length=length))
-            piece = Piece(piece.start + length, piece.length - length, True, piece.age)
+    def place_with_cuts(self, pieces: list[Piece]) -> bool:
+        """Places the pieces in order, cutting them where needed. Returns whether they all fit."""
+        # Each heap has `(-room, env)` pairs. Only an environment in `free` gets a headless piece.
+        free: list[tuple[int, int]] = []
+        used: list[tuple[int, int]] = []
+        for env, own in enumerate(self._pieces):
+            if self._room[env]:
+                heapq.heappush(used if own and own[0].headless else free, (-self._room[env], env))
+        for piece in pieces:
+            while piece.length:
+                if not (heap := free if piece.headless or not used else used):
+                    return False
+                _, env = heapq.heappop(heap)
+                length = min(piece.length, self._room[env])
+                self._give(env, piece._replace(length=length))
+                if self._room[env]:
+                    heapq.heappush(used, (-self._room[env], env))
+                piece = Piece(piece.start + length, piece.length - length, True, piece.age)
+        return True
 
     def _give(self, env: int, piece: Piece) -> None:
-        self.pieces[env].append(piece)
-        self._wanted[env] -= piece.length
-        self._has_headless[env] |= piece.headless
+        self._pieces[env].append(piece)
+        self._room[env] -= piece.length

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 import threading
 from typing import Any
 
@@ -13,7 +15,7 @@ from flax import struct
 from jaxreplay.aliases import AnyArray, ArrayLike, PyTree, Shape
 from jaxreplay.checks import arrays, scalars
 from jaxreplay.checks.keys import keys_from_data
-from jaxreplay.checks.records import describe_example
+from jaxreplay.checks.records import describe_example, describe_item
 from jaxreplay.operations.steps import StepChecker
 from jaxreplay.records import Transition
 
@@ -53,10 +55,8 @@ class Staging:
         self, example: Transition | PyTree, steps: int, *, num_envs: int | None = None
     ) -> None:
         is_transition = isinstance(example, Transition)
-        spec = describe_example(example) if is_transition else arrays.describe("example", example)
-        if not jax.tree.leaves(spec):
-            raise ValueError(f"example must contain at least one array, got {example!r}.")
-        num_envs = None if num_envs is None else scalars.whole_number("num_envs", num_envs)
+        spec = describe_example(example) if is_transition else describe_item(example)
+        num_envs = scalars.num_envs(num_envs)
         self._checker = StepChecker(spec, num_envs, is_transition, has_time_axis=False)
         rows = scalars.whole_number("steps", steps), *self._checker.envs.shape
         self._packing = _Packing.of(spec, rows)
@@ -129,17 +129,17 @@ class Staging:
         if self._pause > 0:
             self._pause -= 1
             return self._check_fully(transition, mask)
-        values, plain_mask = self._checker.unchecked_values(transition), self._is_plain_mask(mask)
+        step, masks = self._checker.without_masks(transition)
+        masks += [] if mask is None else [mask]
+        values, plain_mask = self._checker.unchecked_values(step), all(map(self._is_plain, masks))
         if plain_mask and self._repeats.accepts(values):
-            return values, mask
+            return values, functools.reduce(operator.and_, masks) if masks else None
         checked = self._check_fully(transition, mask)
         if not (self._repeats.remember(values) and plain_mask):
             self._pause = _PAUSE_STEPS
         return checked
 
-    def _is_plain_mask(self, mask: Any) -> bool:
-        if mask is None:
-            return True
+    def _is_plain(self, mask: Any) -> bool:
         is_numpy = type(mask) is np.ndarray or type(mask) is np.bool_
         return is_numpy and mask.dtype == bool and mask.shape == self._checker.envs.shape
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxreplay.aliases import AnyArray, PyTree, Shape
 from jaxreplay.checks import arrays, trees
-from jaxreplay.checks.records import as_transition
+from jaxreplay.checks.records import as_transition, check_mask, has_transitions, without_masks
 from jaxreplay.checks.repeats import RepeatChecker
-from jaxreplay.operations.gradients import GradientWarner
+from jaxreplay.operations.gradients import GradientGuard
 from jaxreplay.records import Transition
 from jaxreplay.storage import Metadata, Store, check_prioritized
 
@@ -51,9 +51,10 @@ class StepChecker:
         self._name = ("transition" if transitions else "item") + "s" * has_time_axis
         self._transitions, self._has_time_axis = transitions, has_time_axis
         self._has_discount = transitions and spec.discount is not None
+        self._may_have_masks = has_transitions(spec)
         self.schema = trees.Schema(self._name, spec)
         in_header = (("reward",), ("discount",)) if transitions and not differentiable else ()
-        self.warn_about_gradients = GradientWarner(self._name, spec, in_header)
+        self.guard_gradients = GradientGuard(self._name, spec, in_header)
         self.envs = arrays.Axes.of({"num_envs": num_envs})
 
     def leaves(self, steps: PyTree, mask: Any) -> tuple[list[AnyArray], Any, Shape]:
@@ -62,15 +63,18 @@ class StepChecker:
         `arrays` is the flat list of the arrays in `steps`. `shape` gives the leading axes that they
         all share, such as `(num_envs,)` for `add` or `(time, num_envs)` for `extend`.
         """
+        steps, own_masks = self.without_masks(steps)
         if self._transitions:
             steps = as_transition(self._name, steps)
         axes = self.envs
         if self._has_time_axis:
             axes = arrays.Axes(("time", *axes.names), (self._count_steps(steps), *axes.shape))
-        if mask is not None:
-            mask = arrays.flags("mask", mask)
-            arrays.check_shape("mask", mask, axes)
+        mask = check_mask(mask, own_masks, axes)
         return self.schema.leaves(steps, axes, mask), mask, axes.shape
+
+    def without_masks(self, steps: PyTree) -> tuple[PyTree, list[Any]]:
+        """Returns `steps` without the masks that an adapter put into them, and those masks."""
+        return without_masks(steps) if self._may_have_masks else (steps, [])
 
     def repeat_checker(self, dtypes: list[Any]) -> RepeatChecker:
         """Returns a quick check for the flat list of a step's values, which have these dtypes."""
@@ -119,9 +123,7 @@ def check_steps(
         priority = check_priorities(
             store, priority, rows, "step" if has_time_axis else "environment"
         )
-    return CheckedSteps(
-        checker.schema.unflatten(checker.warn_about_gradients(leaves)), mask, priority
-    )
+    return CheckedSteps(checker.schema.unflatten(checker.guard_gradients(leaves)), mask, priority)
 
 
 def check_priorities(store: Store, priority: Any, shape: Shape, one_for_each: str) -> AnyArray:

@@ -6,7 +6,7 @@ from jaxreplay import storage
 from jaxreplay.aliases import AnyArray, ArrayLike, PyTree
 from jaxreplay.checks import arrays, trees
 from jaxreplay.checks.records import as_draw
-from jaxreplay.operations.gradients import GradientWarner
+from jaxreplay.operations.gradients import GradientGuard
 from jaxreplay.operations.steps import check_priorities
 from jaxreplay.records import Draw, Index
 from jaxreplay.storage import (
@@ -137,7 +137,7 @@ def update_rewards(
     spec = Metadata(buffer).spec.reward
     reward = trees.conform("reward", reward, spec, _axes_of(index))
     if not Metadata(buffer).differentiable:
-        [reward] = GradientWarner("reward", spec, in_header=((),))([reward])
+        [reward] = GradientGuard("reward", spec, in_header=((),))([reward])
     return _set_rewards(buffer, index, reward, donate=donate)
 
 
@@ -180,7 +180,7 @@ def _check_partial_update(
     `spec` gives the shapes and dtypes of the stored arrays. The result is a flat list with one
     entry for each stored array: its new values, or None if `tree` omits that array.
     """
-    return GradientWarner(name, spec)(trees.conform_some(name, tree, spec, _axes_of(index)))
+    return GradientGuard(name, spec)(trees.conform_some(name, tree, spec, _axes_of(index)))
 
 
 def _axes_of(index: Index) -> arrays.Axes:

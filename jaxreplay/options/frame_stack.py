@@ -84,7 +84,7 @@ class FrameStack:
             [7, 7, 7]
         """
         if num_envs is not None:
-            num_envs = scalars.whole_number("num_envs", num_envs)
+            num_envs = scalars.num_envs(num_envs)
         axes = arrays.Axes.of({"num_envs": num_envs})
         return _reset(self, _conform_frame(obs, obs, axes), len(axes.shape))
 

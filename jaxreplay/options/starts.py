@@ -25,6 +25,8 @@ class Starts:
             is False, they must all be in the start's episode. For a ring it is always true.
         period: Only every `period`-th step is a start. Steps are counted from the first step of
             their episode, or with `cross_episodes` from the first step of their environment.
+            Without `cross_episodes`, the sequence that ends with an episode's last step is allowed
+            too, so that the final reward can always be sampled.
         full_stack: Whether a start must be far enough into its episode that its frame stack has no
             padding.
         episodes: Whether a start must be the first step of an episode that has ended and is

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
-from jaxreplay.storage import Split, make_split
+from jaxreplay.options import Starts
+from jaxreplay.storage import Metadata, Split, Store, make_split
 
 
 def validation_split(key: Key, share: Scalar) -> tuple[Split, Split]:
@@ -14,9 +15,13 @@ def validation_split(key: Key, share: Scalar) -> tuple[Split, Split]:
 
     Pass one side as `split=` to `sample`, `draw` or `draw_epoch`, to draw from that side only. A
     transition's side depends only on the key, its environment and the number of transitions that
-    the environment added before it. So a transition never changes sides as the buffer fills. In
-    each environment, the size of the validation side is within two transitions of the requested
-    share.
+    the environment added before it. So a transition never changes sides as the buffer fills or
+    `resize` changes its capacity. In each environment, the size of the validation side is within
+    two transitions of the requested share.
+
+    An n-step return or a sequence would run on into steps of the other side, so `sample` and
+    `sample_sequences` raise ValueError for those. To read several steps, make the buffer with
+    `Starts(episodes=True)`. The split then holds out whole episodes.
 
     Args:
         key: One PRNG key. The same key and share give the same split, so keep the key, or the two
@@ -45,3 +50,24 @@ def check_split(split: Any) -> Split | None:
             f"{type(split).__name__}. Pass split=train or split=validation."
         )
     return split
+
+
+def check_stays_on_side(store: Store, steps: int, cross_episodes: bool, read: str) -> None:
+    """Raises ValueError if `steps` consecutive steps could lie on both sides of a split.
+
+    `read` names the argument that asks for those steps, such as "n_step=3".
+    """
+    starts = Metadata(store).starts or Starts()
+    if starts.episodes and not cross_episodes:
+        return
+    # Without `cross_episodes`, the last start of an episode may be closer than the period.
+    if steps <= (starts.period if starts.cross_episodes else 1):
+        return
+    remedy = "starts=Starts(episodes=True), so that whole episodes are held out"
+    if not Metadata(store).has_episodes or cross_episodes:
+        remedy = f"a Starts with cross_episodes=True and period={steps}, so that no reads overlap"
+    raise ValueError(
+        f"{read} reads {steps} consecutive steps, but split= chooses only one of them, so the "
+        f"others could be on the other side of the split. Read single steps, or make the buffer "
+        f"with {remedy}."
+    )

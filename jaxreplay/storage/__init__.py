@@ -23,6 +23,7 @@ from jaxreplay.storage.parts.matching import ULPS, same_observation
 
 # For samplers and views
 from jaxreplay.storage.reading import Cursor, Ranked, event_counts, large_arrays, priority_sums
+from jaxreplay.storage.block import can_evict
 from jaxreplay.storage.splitting import Split, count_members, make_split, rank_of_member
 from jaxreplay.storage.priority_search import PrioritySearch
 
@@ -52,7 +53,7 @@ from jaxreplay.storage.symptoms import LONG_EPISODE, Counters, read_counters
 from jaxreplay.storage.symptoms import memory_warning, reset_warning
 
 # For resizing
-from jaxreplay.storage.parts.observations import readable_slots_for
+from jaxreplay.storage.parts.observations import USUAL_EPISODE_LENGTH, readable_slots_for
 from jaxreplay.storage.transferring import device_of, step_numbers, transfer
 
 # For checkpoints
@@ -60,6 +61,7 @@ from jaxreplay.storage.store import check_not_donated
 from jaxreplay.storage.saving.exporting import export_rows, export_streams, table_extents
 from jaxreplay.storage.saving.tables import Extent
 from jaxreplay.storage.saving.importing import import_rows, import_streams
+from jaxreplay.storage.saving.widening import moved_slots
 from jaxreplay.storage.saving.repacking import from_raw_state, has_layout_of
 
 # The manual of release 0.2 imports `Partition` under this name, to write a sampler and a view.

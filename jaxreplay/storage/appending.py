@@ -21,14 +21,19 @@ from jaxreplay.storage.store import AnyStore, Ring, Store
 
 
 def append(
-    store: AnyStore, steps: PyTree, mask: jax.Array | None, priority: jax.Array | None
+    store: AnyStore,
+    steps: PyTree,
+    mask: jax.Array | None,
+    priority: jax.Array | None,
+    cut: jax.Array | None = None,
 ) -> AnyStore:
     """Returns `store` with the steps added. The steps are already checked, and time is axis 0.
 
-    If there are too many steps for one write, they are split into several blocks.
+    If there are too many steps for one write, they are split into several blocks. `cut` marks the
+    steps at which `resize` has truncated an episode.
     """
-    steps, mask, priority = _with_env_axis(store, steps, mask, priority)
-    return write_in_parts(_append_block, store, (steps, priority), mask, longest_block(store))
+    (steps, cut), mask, priority = _with_env_axis(store, (steps, cut), mask, priority)
+    return write_in_parts(_append_block, store, (steps, priority, cut), mask, longest_block(store))
 
 
 def enqueue(
@@ -63,8 +68,8 @@ def _with_env_axis(
 
 
 def _append_block(store: Any, data: PyTree, mask: jax.Array, _key: jax.Array | None) -> Any:
-    steps, priority = data
-    block = _block(store, steps, mask, priority)
+    steps, priority, cut = data
+    block = _block(store, steps, mask, priority)._replace(cut=cut)
     return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)
 
 

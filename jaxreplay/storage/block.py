@@ -18,6 +18,7 @@ from jaxreplay.storage.parts import running
 from jaxreplay.storage.parts.float_headers import FloatHeaders
 from jaxreplay.storage.parts.headers import MAX_STEP, Header, Headers
 from jaxreplay.storage.parts.observations import MAX_SLOTS_PER_STEP, slots_taken
+from jaxreplay.storage.parts.start_queue import EpisodeMarks, adds_starts_at_ends
 from jaxreplay.storage.parts.streams import MAX_REMOVED_PER_STEP, Growth, Slots, Streams
 from jaxreplay.storage.store import Buffer, Ring
 
@@ -35,6 +36,7 @@ class Block(NamedTuple):
     # or `push` found that its environment was full.
     rejected: jax.Array
     priority: jax.Array | None
+    cut: jax.Array | None = None  # as in `Header`
 
 
 def longest_block(store: Buffer | Ring) -> int:
@@ -46,7 +48,7 @@ def longest_block(store: Buffer | Ring) -> int:
     capacity_per_env = store._streams.capacity_per_env
     if isinstance(store, Ring):
         return capacity_per_env
-    if store._starts is not None and store._starts.rule.episodes:
+    if store._starts is not None and adds_starts_at_ends(store._starts.rule):
         # Writing n steps can end n + 1 episodes, counting the one that was already running. Each
         # ended episode takes an entry in a queue of `capacity_per_env` entries, so n must be at
         # most `capacity_per_env - 1`.
@@ -89,23 +91,27 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     observations = buffer._observations.write(steps.obs, steps.next_obs, next_obs_at, begins)
     obs_slot = wrap_backward(plan.next_obs_slot, 1, observations.slots)
     flags = steps.terminated, steps.truncated
-    header = Header(obs_slot, plan.step, *flags, steps.reward, steps.discount)
+    header = Header(obs_slot, plan.step, *flags, steps.reward, steps.discount, block.cut)
     headers = buffer._rows.write_block(new, header, plan.to_truncate, plan.step_before)
 
     # When observations run out of space, old transitions are evicted before anything overwrites
     # them. `leaving` lists their positions, so that their priorities are set to zero and they are
     # never sampled. An overwritten transition needs no such step, because its priority is
     # overwritten too.
-    leaving = streams.last_emptied(MAX_REMOVED_PER_STEP * len(kept)) if _can_evict(buffer) else None
+    leaving = streams.last_emptied(MAX_REMOVED_PER_STEP * len(kept)) if can_evict(buffer) else None
     starts, completed = buffer._starts, None
-    if starts is not None and starts.rule.episodes:
+    if starts is not None:
         ends = kept & (steps.terminated | steps.truncated)
-        starts, leaving, completed = starts.update_episodes(
-            growth, plan.step, plan.step_before, ends, interrupts
-        )
+        if block.cut is not None and starts.rule.episodes:
+            ends &= ~block.cut  # A part of an episode must not be sampled as a whole one.
+        marks = EpisodeMarks(plan.step, plan.step_before, begins, ends, interrupts)
+    if starts is not None and starts.rule.episodes:
+        starts, leaving, completed = starts.update_episodes(growth, marks)
     elif starts is not None:
-        stack_is_full = _start_has_full_stack(buffer, headers, plan)
-        starts, leaving, completed = starts.update_windows(growth, begins, plan.step, stack_is_full)
+        stack = buffer._observations.frame_stack if starts.rule.full_stack else None
+        stack_size = stack.size if stack else 1
+        stack_is_full = _start_has_full_stack(buffer, headers, plan, stack_size)
+        starts, leaving, completed = starts.update_windows(growth, marks, stack_is_full, stack_size)
         if _look_back(buffer):
             # `stack_is_full` was read from the `headers` arrays, which the next `add` writes to.
             # `after` makes `size`, and so the next `add`, wait for that read. Otherwise XLA would
@@ -117,6 +123,9 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     if priorities is not None:
         shard_axis = Metadata(buffer).shard_axis()
         priorities = priorities.add(new, block.priority, shard_axis, leaving, completed)
+    counts = buffer._counts.add(**plan.events)
+    if can_evict(buffer):
+        counts = counts.after_evicting(plan.events["evicted"])
     return buffer.replace(
         _streams=streams,
         _rows=headers,
@@ -126,7 +135,7 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
         _priorities=priorities,
         _starts=starts,
         _episode_steps=plan.episode_steps,
-        _counts=buffer._counts.add(**plan.events),
+        _counts=counts,
     )
 
 
@@ -162,7 +171,7 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, jax.Array, _
     true for a step that cuts the running episode short, either because the environment was reset
     with no `terminated` or `truncated` flag, or because the step is invalid and cannot be stored.
     """
-    (steps, kept, rejected, _), observations = block, buffer._observations
+    (steps, kept, rejected, *_), observations = block, buffer._observations
     # A rejected step is not stored and would leave a gap in its episode, so it ends the episode.
     ends = steps.terminated | steps.truncated | rejected
     was_running, is_running = running.latest(~ends, kept | rejected, buffer._episode_steps > 0)
@@ -201,7 +210,7 @@ def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
     return {"overwritten": overwritten, "evicted": evicted, "refused": rejected.sum(0)}
 
 
-def _can_evict(buffer: Buffer) -> bool:
+def can_evict(buffer: Buffer) -> bool:
     """Returns whether the buffer can run out of space for observations before it is full.
 
     Each episode stores one extra observation, so this can happen if episodes are short. The oldest
@@ -216,7 +225,7 @@ def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax
     The result has the shape `[time, num_envs]`, and entry t is the total for new steps 0 to t. The
     result is None if the buffer has so much space for observations that it never evicts.
     """
-    if not _can_evict(buffer):
+    if not can_evict(buffer):
         return None
     streams = buffer._streams
     oldest = streams.oldest(streams.size, MAX_REMOVED_PER_STEP * len(kept))
@@ -225,7 +234,7 @@ def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax
 
 
 def _start_has_full_stack(
-    buffer: Buffer, headers: Headers | FloatHeaders, plan: _Plan
+    buffer: Buffer, headers: Headers | FloatHeaders, plan: _Plan, stack_size: int
 ) -> jax.Array:
     """For each new step, checks the frame stack at the start of the sequence that this step ends.
 
@@ -233,8 +242,8 @@ def _start_has_full_stack(
     padding, as `Starts(full_stack=True)` requires. Without that option, the result is all true.
     """
     assert buffer._starts is not None
-    rule, streams, stack = buffer._starts.rule, buffer._streams, buffer._observations.frame_stack
-    if stack is None or not rule.full_stack:
+    rule, streams = buffer._starts.rule, buffer._streams
+    if not rule.full_stack:
         return jnp.ones(plan.slot.shape, bool)
     start_step = plan.step - (rule.length - 1)
     if distance := _look_back(buffer):
@@ -242,7 +251,7 @@ def _start_has_full_stack(
         # `materialize_on_accelerator` makes this read happen once, now. Otherwise a GPU may repeat
         # the read after the next write, and copy `headers` to keep the old values.
         start_step = materialize_on_accelerator(headers.read(streams.envs[None], slot).step)
-    return start_step >= stack.size - 1
+    return start_step >= stack_size - 1
 
 
 def _look_back(buffer: Buffer) -> int:

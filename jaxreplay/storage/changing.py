@@ -12,6 +12,7 @@ from jaxreplay.checks.casts import cast, rows_that_fit
 from jaxreplay.records import Index, Items
 from jaxreplay.runtime.barriers import after, materialize_on_accelerator
 from jaxreplay.runtime.indexing import last_of_each
+from jaxreplay.storage.block import can_evict
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import Counts
@@ -96,6 +97,8 @@ def clear(store: AnyKind) -> AnyKind:
     """Returns the store marked as empty. The old data is not erased from its arrays."""
     if isinstance(store, Buffer):
         store = store.replace(_episode_steps=jnp.zeros_like(store._episode_steps))
+        if can_evict(store):
+            store = store.replace(_counts=store._counts.after_clear())
     if isinstance(store, Pool):
         store = store.replace(_scores=store._scores and store._scores.cleared())
     return store.replace(

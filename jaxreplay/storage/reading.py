@@ -69,7 +69,7 @@ class Ranked:
         A transition keeps its ID when older transitions are removed, so it never changes sides.
         """
         streams = self._counted
-        serial = streams.lap * streams.capacity_per_env + streams.tail.astype(jnp.uint32)
+        serial = streams.oldest_id
         serial = serial if self._older is None else serial + self._older.astype(jnp.uint32)
         return streams.envs + streams.first_env, serial
 
@@ -236,14 +236,14 @@ class Cursor:
         return materialize_on_accelerator(self.header().step)
 
     def ends_episode(self) -> jax.Array:
-        """Returns whether each transition is the last of its episode."""
+        """Returns whether each transition is the last of its episode, and not just of a part."""
         # The two flags are enough. If an environment was reset with neither flag set, `add` marked
         # the step before the reset as truncated.
-        header = self.header()
+        header: Any = self.header()
         # `materialize_on_accelerator` makes the read happen once, now. The flags share an array
         # with the rewards, and a GPU would copy that array to repeat the read after a reward
         # update.
-        return materialize_on_accelerator(header.terminated | header.truncated)
+        return materialize_on_accelerator((header.terminated | header.truncated) & ~header.cut)
 
     def as_added(self) -> PyTree:
         """Returns the data in the form in which it was added, so frames are not stacked."""

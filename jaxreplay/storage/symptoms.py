@@ -13,14 +13,12 @@ from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts.counts import EVENTS
 from jaxreplay.storage.parts.observations import readable_slots_for
-from jaxreplay.storage.parts.streams import completed_passes
+from jaxreplay.storage.parts.streams import RESIZED
 
 # Resetting an environment by hand is allowed, so occasional unflagged resets are not reported.
 _FREQUENT_SHARE, _FEWEST_RESETS = 0.1, 3
 # Spare space for observations is reported only if it is large, both in bytes and as a share.
 _LARGE_BYTES, _LARGE_SHARE = 128 * 2**20, 1 / 3
-# Below this size, and without frame stacks, `init` uses `min_episode_length=1` by default.
-_SMALL_OBS_BYTES = 1024
 LONG_EPISODE = 100  # a larger `min_episode_length` than this saves under 1% more
 
 
@@ -38,11 +36,13 @@ def read_counters(store: Any) -> Counters:
     streams, counts = store._streams, store._counts
     lap, tail, size, high, low = (
         np.asarray(array).astype(np.int64)
-        for array in (streams.lap, streams.tail, streams.size, counts.high, counts.low)
+        for array in (streams.lap, streams.tail, streams.size, counts.high_count, counts.low)
     )
     events = dict(zip(EVENTS, np.moveaxis(high << 32 | low, -1, 0), strict=True))
-    # The oldest transition has moved on by one position for each transition that was removed.
-    added = completed_passes(lap) * streams.capacity_per_env + tail + size
+    # The oldest transition has moved on by one position for each transition that was removed. A
+    # resized buffer starts at another position, so there only the counted removals are known.
+    removed = (lap - 1) * streams.capacity_per_env + tail
+    added = size + np.where(lap > RESIZED, events["overwritten"] + events["evicted"], removed)
     if Metadata(store).rule is not None:
         added = np.asarray(streams.seen_high, np.int64) << 32 | np.asarray(streams.seen_low)
     return Counters(added=added, **events)
@@ -78,7 +78,7 @@ def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None
     """Warns if the default `min_episode_length` takes far more memory than `episode_length`."""
     metadata, total = Metadata(store), size_of(store)
     obs_bytes = size_of(metadata.spec.obs)
-    if metadata.min_episode_length > 1 or metadata.frame_stack or obs_bytes >= _SMALL_OBS_BYTES:
+    if metadata.min_episode_length > 1:
         return None
     needed = readable_slots_for(metadata.capacity_per_env, episode_length)
     spare = (metadata.observation_slots - needed) * store._streams.size.size * obs_bytes
@@ -86,7 +86,7 @@ def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None
         return None
     return (
         f"The buffer takes {format_bytes(total)}, because min_episode_length is 1, which is the "
-        f"default for small observations and reserves two observations for each transition. If "
+        f"default and reserves two observations for each transition. If "
         f"your episodes average at least {episode_length} steps, pass "
         f"min_episode_length={episode_length} to init, and the buffer will take "
         f"{format_bytes(total - spare)}."

@@ -2,7 +2,7 @@
 
 The transitions are written by `append`, as any others are. The functions here carry over what
 `append` could not work out from the transitions alone: the step numbers and earlier frames of
-episodes whose start is gone, and the exact priorities.
+episodes whose start is gone, the exact priorities, and the numbers that validation splits use.
 """
 
 import operator
@@ -23,7 +23,7 @@ from jaxreplay.runtime.placement import Partition, is_pinned, placed_like
 from jaxreplay.storage.appending import append
 from jaxreplay.storage.layout.packing import encode
 from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.parts.streams import Slots, first_lap_after
+from jaxreplay.storage.parts.streams import Slots, Streams
 from jaxreplay.storage.reading import Cursor
 from jaxreplay.storage.scanning import scan
 from jaxreplay.storage.store import Buffer, Store, compiled
@@ -52,7 +52,7 @@ def step_numbers(buffer: Buffer) -> Integers:
 
 
 def transfer(
-    old: Store,
+    old: Any,
     new: Any,
     positions: Integers,
     closes: npt.NDArray[np.bool_],
@@ -66,7 +66,7 @@ def transfer(
         new: A buffer or ring that stores the same fields.
         positions: `[time, num_envs]`, the position in `old` of each transition to add, as `scan`
             numbers them. An environment with fewer transitions ends with entries of -1.
-        closes: `[time, num_envs]`, true where the episode must end with this transition.
+        closes: `[time, num_envs]`, true where the episode's next step does not follow.
         first_steps: `[num_envs]`, the step number of each environment's first transition.
         same_envs: Whether each environment gets the newest transitions of the same environment.
     """
@@ -83,12 +83,17 @@ def transfer(
         # Padding gives the last chunk the shape of the others, so that it needs no compiling.
         padding = (0, max(start + length - len(positions), 0)), (0, 0)
         chunk = np.pad(positions[start : start + length], padding, constant_values=-1)
-        steps, priority = _gather(old, _read_steps, spec, chunk)
+        steps, priority, cut = _gather(old, _read_steps, spec, chunk)
         if isinstance(old, Buffer):
-            closed = np.pad(closes[start : start + length], padding) & ~steps.terminated
-            steps = steps.replace(truncated=steps.truncated | closed)
+            goes_on = ~(steps.terminated | steps.truncated)
+            cut |= np.pad(closes[start : start + length], padding) & goes_on
+            steps = steps.replace(truncated=steps.truncated | cut)
         # Waiting keeps chunks from piling up in memory when reading is faster than writing.
-        new = jax.block_until_ready(_write_steps(new, steps, chunk >= 0, priority, donate=True))
+        written = steps, chunk >= 0, priority, cut
+        new = jax.block_until_ready(_write_steps(new, written, donate=True))
+    if same_envs and (starts := new._starts) is not None:
+        position = _position(old._starts.streams, starts.streams, np.asarray(starts.streams.size))
+        new = _move_starts(new, position, donate=True)
     if old._priorities is None:
         return new
     envs = new._streams.num_envs
@@ -102,8 +107,8 @@ def transfer(
 def _prepare(old: Any, new: Any, counts: Integers, first_steps: Integers, same_envs: bool) -> Any:
     """Sets the counters of the empty buffer or ring `new`, before anything is added to it."""
     envs = new._streams.num_envs
-    lap = np.full(envs, first_lap_after(int(np.asarray(old._streams.lap).max())))
-    new = new.replace(_streams=new._streams.replace(lap=placed_like(new._streams.lap, lap)))
+    position = _position(old._streams, new._streams, counts)
+    new = new.replace(_streams=new._streams.replace(**position))
     if (starts := new._starts) is not None:
         # `phase` counts steps modulo the period, so this keeps the same transitions as starts.
         phase = first_steps
@@ -116,6 +121,28 @@ def _prepare(old: Any, new: Any, counts: Integers, first_steps: Integers, same_e
         # the other two 0, `append` stores them as they are.
         new = _with_priority_settings(new, options=np.tile([1.0, 0.0, 0.0], (envs, 1)))
     return new
+
+
+def _position(old: Streams, new: Streams, counts: Integers) -> dict[str, jax.Array]:
+    """Returns the `lap` and `tail` at which `new` must store the newest `counts` entries of `old`.
+
+    With the same environments, each entry then keeps its side of any validation split.
+    """
+    oldest_id = np.zeros_like(counts)
+    if old.num_envs == new.num_envs:
+        oldest_id = np.asarray(old.oldest_id, np.int64) + np.asarray(old.size) - counts
+    return placed_like({"lap": new.lap, "tail": new.tail}, new.position_after(old, oldest_id))
+
+
+@compiled(position=Partition.ENVS, returns=Partition.ENVS)
+def _move_starts(store: Any, position: dict[str, jax.Array]) -> Any:
+    """Rotates each environment's queue of starts, so that it begins at `position`."""
+    starts = store._starts
+    moved = starts.streams.replace(**position)
+    env, rank = moved.envs[None], jnp.arange(moved.capacity_per_env, dtype=jnp.int32)[:, None]
+    at = Slots(moved.slot_at(env, rank), rank < moved.size[None])
+    slots = starts.slots and starts.slots.write(at, starts.slot_at(env, rank))
+    return store.replace(_starts=starts.replace(streams=moved, slots=slots))
 
 
 def _with_priority_settings(store: Any, **settings: Any) -> Any:
@@ -134,10 +161,12 @@ def _gather(
     return jax.tree.map(operator.itemgetter(order), joined)
 
 
-def _read_steps(at: Cursor) -> tuple[PyTree, jax.Array | None]:
-    """Returns the transitions as they were added, and their `priority ** alpha`."""
+def _read_steps(at: Cursor) -> tuple[PyTree, jax.Array | None, jax.Array | None]:
+    """Returns the transitions as they were added, their `priority ** alpha`, and `Header.cut`."""
     priorities, slot = at._store._priorities, jnp.where(at.valid, at._slot, 0)
-    return _without_keys(at.as_added()), priorities and priorities.scaled_priorities(at._env, slot)
+    priority = priorities and priorities.scaled_priorities(at._env, slot)
+    cut = at.header().cut if isinstance(at._store, Buffer) else None
+    return _without_keys(at.as_added()), priority, cut
 
 
 def _read_history(at: Cursor) -> PyTree:
@@ -168,14 +197,10 @@ def _write_history(buffer: Buffer, history: PyTree, steps: jax.Array) -> Buffer:
     return buffer.replace(_observations=observations, _episode_steps=steps)
 
 
-@compiled(
-    steps=Partition.ENVS_AFTER_TIME,
-    mask=Partition.ENVS_AFTER_TIME,
-    priority=Partition.ENVS_AFTER_TIME,
-    returns=Partition.ENVS,
-)
-def _write_steps(store: Any, steps: PyTree, mask: jax.Array, priority: jax.Array | None) -> Any:
-    arguments = _with_keys(steps, Metadata(store).spec), mask, priority
+@compiled(written=Partition.ENVS_AFTER_TIME, returns=Partition.ENVS)
+def _write_steps(store: Any, written: tuple[Any, ...]) -> Any:
+    """Appends steps. `written` has the arguments of `append`, always with an environment axis."""
+    arguments = _with_keys(written[0], Metadata(store).spec), *written[1:]
     if store.num_envs is None:
         arguments = jax.tree.map(lambda leaf: leaf[:, 0], arguments)
     return append(store, *arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ from jaxreplay.checks import scalars
 from jaxreplay.checks.records import as_draw
 from jaxreplay.records import Draw, Index, ItemSequence, Sequence
 from jaxreplay.runtime.indexing import select
-from jaxreplay.storage import MAX_STEP, Buffer, Cursor, Partition, Ring, check_store, compiled
+from jaxreplay.storage import Buffer, Cursor, Partition, Ring, check_store, compiled
 
 # These fields of a `Sequence` or an `ItemSequence` have one value for each whole sequence, and so
 # have no time axis.
 PER_SEQUENCE = ("start", "weight", "probability")
+_MAX_LENGTH = 2**20
 
 
 @overload
@@ -59,7 +60,7 @@ def sequences(
         length: The number of steps from the index on, including the step at the index. It is
             static.
         burn_in: The number of steps before the index, for warming up a recurrent state. It is
-            static.
+            static, and `burn_in + length` may be at most 2**20.
         cross_episodes: Whether a sequence continues into other episodes. The result's `is_first`
             marks where each episode begins. A ring has no episodes, so its sequences are limited
             only by what is stored.
@@ -81,17 +82,23 @@ def sequences(
         [True, False, True]
     """
     check_store(buffer, Buffer | Ring)
-    drawn, length = as_draw(index), scalars.whole_number("length", length)
-    burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
-    if burn_in + length > MAX_STEP:
-        raise ValueError(
-            f"burn_in + length is {burn_in + length}, which is past the limit of 2**29 - 1 steps. "
-            "Read shorter sequences."
-        )
-    cross_episodes = scalars.switch("cross_episodes", cross_episodes)
+    drawn = as_draw(index)
+    length, burn_in, cross_episodes = check_window(length, burn_in, cross_episodes)
     if isinstance(buffer, Ring):
         return _ring_sequences(buffer, drawn, length, burn_in)
     return Sequence(**_sequence_fields(buffer, drawn, length, burn_in, cross_episodes))
+
+
+def check_window(length: Any, burn_in: Any, cross_episodes: Any) -> tuple[int, int, bool]:
+    """Validates the options that say which steps a sequence has, and returns them."""
+    length = scalars.whole_number("length", length)
+    burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
+    if burn_in + length > _MAX_LENGTH:
+        raise ValueError(
+            f"burn_in + length is {burn_in + length:,}, which is past the limit of 2**20 steps. "
+            "Read shorter sequences."
+        )
+    return length, burn_in, scalars.switch("cross_episodes", cross_episodes)
 
 
 def read_sequences(

@@ -61,6 +61,7 @@ def assert_cycle_has_no_copy(platform, *args, layout=None, **kwargs):
 def test_no_copy_for_any_observation_shape_or_dtype(platform, shape, dtype, capacity, options):
     obs = jnp.zeros(shape, dtype)
     example = step(obs, obs, action=jnp.zeros(6))
+    options = options | {"min_episode_length": 1 if obs.nbytes < 1024 else 16}
     assert_cycle_has_no_copy(
         platform, cycles.add_then_sample, "alone", capacity, options, example=example
     )
@@ -75,6 +76,7 @@ def test_no_copy_for_any_observation_shape_or_dtype(platform, shape, dtype, capa
         (cycles.sample_add_update, "scan", PRIORITIZED | {"num_envs": None}, jrp.init),
         (cycles.two_updates, "vmap", PRIORITIZED, jrp.init),
         (cycles.recurrent_step, "scan", EVERYTHING | {"starts": FULL_WINDOWS}, jrp.init),
+        (cycles.recurrent_step, "scan", EVERYTHING | {"starts": cycles.PERIODIC}, jrp.init),
         (cycles.queue_step, "scan", PRIORITIZED, jrp.init_ring),
     ],
     ids=lambda x: x if isinstance(x, str) else getattr(x, "__name__", ""),

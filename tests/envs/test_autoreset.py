@@ -70,24 +70,24 @@ def stored(adapter, steps, reset=True):
 FIRST_FOUR = [(0, 1), (1, 2), (100, 101), (101, 102)]
 
 
-def test_an_undeclared_mode_warns_and_is_checked():
-    with pytest.warns(UserWarning, match="declares no autoreset mode") as caught:
-        right, *wrong = (
-            jrp.envs.GymnasiumAdapter(Undeclared(*how))
-            for how in [("NextStep",), ("SameStep",), ("SameStep", "lost")]
-        )
-    assert caught[0].filename == __file__
-    assert stored(right, 5) == FIRST_FOUR
-    for adapter in wrong:
-        with pytest.raises(ValueError, match="autoreset_mode='SameStep'"):
-            stored(adapter, 3)
+@pytest.mark.parametrize("how", [("NextStep",), ("SameStep",), ("SameStep", "lost")])
+def test_an_undeclared_mode_raises(how):
+    with pytest.raises(ValueError, match=r"declares no autoreset mode.*autoreset_mode="):
+        jrp.envs.GymnasiumAdapter(Undeclared(*how))
+
+
+@pytest.mark.parametrize("how", [("SameStep",), ("SameStep", "lost")])
+def test_a_wrong_next_step_mode_raises(how):
+    adapter = jrp.envs.GymnasiumAdapter(Undeclared(*how), autoreset_mode="NextStep")
+    with pytest.raises(ValueError, match="autoreset_mode='SameStep'"):
+        stored(adapter, 3)
 
 
 def test_a_mode_in_the_metadata_that_all_environments_share_is_not_trusted(monkeypatch):
     monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")
     env = Undeclared("NextStep")
     del env.metadata
-    with pytest.warns(UserWarning, match="declares no autoreset mode"):
+    with pytest.raises(ValueError, match="declares no autoreset mode"):
         jrp.envs.GymnasiumAdapter(env)
 
 

@@ -60,13 +60,11 @@ def test_gymnax_transitions_match_the_raw_environment(shape):
     assert_ends(steps, terminated, 15)
 
 
-@pytest.mark.parametrize("batch_size", [None, 3])
-def test_brax_transitions_match_the_raw_environment(batch_size):
+@pytest.mark.parametrize(("batch_size", "backend"), [(None, {}), (3, {"backend": "mjx"})])
+def test_brax_transitions_match_the_raw_environment(batch_size, backend):
     import brax.envs
 
-    env = brax.envs.create(
-        "inverted_pendulum", episode_length=8, batch_size=batch_size, backend="mjx"
-    )
+    env = brax.envs.create("inverted_pendulum", episode_length=8, batch_size=batch_size, **backend)
     actions = jax.random.uniform(KEY, (STEPS, 3, 1), minval=-0.5, maxval=0.5)
     steps, states = play(jrp.envs.BraxAdapter(env, num_envs=3), actions)
     raw = jax.device_get(jax.jit(vmap_over(env.unwrapped.step, 2))(states, actions))

@@ -78,3 +78,14 @@ def test_a_batch_size_below_num_envs_raises():
 def test_several_players_raise():
     with pytest.raises(ValueError, match="max_num_players=2"):
         adapter_for(max_num_players=2)
+
+
+def test_a_deepmind_control_task_resets_after_its_time_limit():
+    env = envpool.make_gymnasium("CartpoleBalance-v1", num_envs=2, seed=0, max_episode_steps=5)
+    adapter = jrp.envs.GymnasiumAdapter(env)
+    buffer, _ = jrp.init(adapter.example, 32, num_envs=2), adapter.reset()
+    steps = [adapter.step(np.zeros((2, 1))) for _ in range(12)]
+    assert [step.mask.all() for step in steps] == ([True] * 5 + [False]) * 2
+    for step in steps:
+        buffer = jrp.add(buffer, step.transition)
+    assert jrp.episodes(buffer).length.tolist() == [5] * 4

@@ -141,7 +141,7 @@ def test_one_step_episodes_fill_a_default_buffer_only_with_small_observations(
 @pytest.mark.parametrize("num_envs", [None, 16, 1024])
 def test_a_million_stacked_atari_steps_cost_little_more_than_their_frames(num_envs):
     frame = jax.ShapeDtypeStruct((84, 84), jnp.uint8)
-    options = {"num_envs": num_envs, "frame_stack": jrp.FrameStack(4)}
+    options = {"num_envs": num_envs, "frame_stack": jrp.FrameStack(4), "min_episode_length": 16}
     buffer = jax.eval_shape(lambda: jrp.init(step(frame, frame), 10**6, **options))
     total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(buffer))
     assert total <= 1.08 * 10**6 * 84 * 84

@@ -1,4 +1,4 @@
-"""Gradients flow through a buffer, or a warning says why they do not."""
+"""Gradients flow through a buffer, or an error says why they do not."""
 
 import contextlib
 
@@ -72,19 +72,19 @@ def test_a_rewritten_reward_has_a_gradient_of_one():
 @pytest.mark.parametrize(
     "function", [read_back("reward"), read_back("discount"), rewritten_reward], ids=range(3)
 )
-def test_differentiating_a_reward_or_discount_warns_by_default(function):
+def test_differentiating_a_reward_or_discount_raises_by_default(function):
     def in_a_scan(x):
         return jax.lax.map(function, jnp.stack([x, x])).sum()
 
     for each in (function, function, jax.jit(function), in_a_scan):
-        with pytest.warns(UserWarning, match=r"No gradient flows .* differentiable=True"):
+        with pytest.raises(TypeError, match=r"No gradient .*differentiable=True.*stop_gradient"):
             jax.eval_shape(jax.grad(each), 3.0)
-    with pytest.warns(UserWarning, match="differentiable=True"):
+    with pytest.raises(TypeError, match="differentiable=True"):
         jax.eval_shape(jax.vmap(jax.jacfwd(function)), jnp.ones(2))
 
 
 @pytest.mark.slow
-def test_a_reward_that_is_not_differentiated_gives_no_warning():
+def test_a_reward_that_is_not_differentiated_raises_nothing():
     def stopped(x):
         return x + read_back("reward")(jax.lax.stop_gradient(x))
 
@@ -99,7 +99,7 @@ def test_a_reward_that_is_not_differentiated_gives_no_warning():
     assert jax.grad(jax.jit(beside_another))(3.0, 2.0) == 1
 
 
-def test_differentiating_a_stored_bfloat16_warns():
+def test_differentiating_a_stored_bfloat16_raises():
     half = jnp.zeros((), jnp.bfloat16)
     ring = jrp.add(jrp.init_ring({"x": half}, 2), {"x": half})
     buffer = jrp.init(STEP.replace(extras=half), 2, differentiable=True)
@@ -109,8 +109,10 @@ def test_differentiating_a_stored_bfloat16_warns():
         lambda x: jrp.update_items(ring, index, {"x": x}),
         lambda x: jrp.add(buffer, STEP.replace(extras=x)),
         lambda x: jrp.update_extras(buffer, index, x),
+        lambda x: jrp.add(jrp.init(step(half, half), 2), step(x, half)),
+        lambda x: jrp.insert(jrp.init_pool(half, 2, evict=jrp.Reservoir()), x[None], KEY),
     ):
-        with pytest.warns(UserWarning, match="float32 instead of bfloat16"):
+        with pytest.raises(TypeError, match=r"float32 instead of bfloat16.*stop_gradient"):
             jax.eval_shape(lambda x, write=write: jax.jvp(write, (x,), (x,))[0], half)
 
 

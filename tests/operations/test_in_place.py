@@ -17,10 +17,11 @@ pytestmark = pytest.mark.slow
 
 EXAMPLE = step(jnp.zeros(17), jnp.zeros(17), action=jnp.zeros(6), extras={"logp": 0.0})
 PLAIN = {"num_envs": 4}
-STACKED = {"num_envs": 4, "frame_stack": jrp.FrameStack(4)}
+STACKED = {"num_envs": 4, "frame_stack": jrp.FrameStack(4), "min_episode_length": 16}
 PRIORITIZED = {"num_envs": 4, "priority": jrp.Prioritized()}
 EVERYTHING = STACKED | PRIORITIZED
 ONE_ENV = EVERYTHING | {"num_envs": None}
+PERIODIC = jrp.Starts(4, burn_in=2, period=3, full_stack=True)
 FULL_WINDOWS = jrp.Starts(4, burn_in=2, cross_episodes=True, period=2, full_stack=True)
 RING_WINDOWS = jrp.Starts(6, burn_in=2, period=2)
 DIFFERENTIABLE = {"differentiable": True, "min_episode_length": 8}
@@ -220,8 +221,9 @@ def test_other_orders_of_reads_and_writes_run_in_place(cycle, transformations, o
         (recurrent_step, EVERYTHING | {"starts": FULL_WINDOWS}, jrp.init),
         (queue_step, PRIORITIZED, jrp.init_ring),
         (goals_epochs_and_mixing, EVERYTHING, jrp.init),
+        (recurrent_step, EVERYTHING | {"starts": PERIODIC}, jrp.init),
     ],
-    ids=["sequences", "queue", "goals, epochs and mixing"],
+    ids=["sequences", "queue", "goals, epochs and mixing", "sequences within episodes"],
 )
 @pytest.mark.gate_cases(0, 3)
 def test_other_samplers_and_views_run_in_place(cycle, options, init, transformations, num_envs):
@@ -255,7 +257,7 @@ def test_updating_sampled_rows_runs_in_place(cycle, options, init, transformatio
 @pytest.mark.parametrize("cycle", [add_then_sample, sample_then_add])
 @pytest.mark.gate_cases(1)
 def test_large_observations_which_are_read_lazily(cycle, transformations, options):
-    frame = jnp.zeros((36, 36), jnp.uint8)
+    frame, options = jnp.zeros((36, 36), jnp.uint8), options | {"min_episode_length": 16}
     prepared = prepare(cycle, transformations, 2**20, options, example=step(frame, frame))
     jrp.testing.assert_in_place(*prepared)
     assert temporary_bytes(*prepared) < 2**21

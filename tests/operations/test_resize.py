@@ -1,7 +1,7 @@
 """`resize` keeps the newest transitions, and they read as they do in the Python model."""
 
 import dataclasses
-import warnings
+import re
 
 import chex
 import jax
@@ -12,11 +12,12 @@ import pytest
 import jaxreplay as jrp
 from jaxreplay.operations.spreading import find_pieces, newest_counts, spread
 from jaxreplay.storage import Metadata, read_counters, transferring
-from tests.helpers import KEY, over
+from tests.helpers import KEY, over, pick
 from tests.operations.test_against_model import assert_rows_match
 from tests.scripts import Setup, World, random_script, stack
 from tests.versions import HAS_SHARDS
 
+EXAMPLE = jrp.Transition(0, 0, 0.0, False, False, 0)
 READ = {"n_step": 3, "gamma": 0.5}
 ROOTS = jrp.Prioritized(alpha=0.5, epsilon=0.25)
 
@@ -46,8 +47,9 @@ def assert_matches(buffer, model):
     expected = [[entry.name for entry in model.stored(env)] for env in range(len(model.logs))]
     assert names_by_env(buffer) == expected
     assert_rows_match(jrp.sample(buffer, KEY, 1024, **READ), model, **READ)
-    steps = by_name(buffer, lambda index: jrp.locate(buffer, index).step)
-    assert steps == {name: model.locate(name)["step"] for name in model.names()}
+    for field in "step", "finished":
+        found = by_name(buffer, lambda at, field=field: getattr(jrp.locate(buffer, at), field))
+        assert found == {name: model.locate(name)[field] for name in model.names()}
     if starts := Metadata(buffer).starts:
         batch = jax.device_get(jrp.sample(buffer, KEY, 1024, **READ))
         assert set(batch.extras[batch.valid].tolist()) == model.starts(starts)
@@ -71,14 +73,10 @@ def spread_model(model, setup, names):
     for env, own in enumerate(names):
         entries, log = [model.entries[name] for name in own], new.logs[env]
         for old, after in zip(entries, [*entries[1:], None], strict=False):
-            frames = old.frames
-            if log:
-                frames = old.frames[-1:] if log[-1].ends else [*log[-1].frames, old.frames[-1]]
             goes_on = after and (after.env, after.position) == (old.env, old.position + 1)
-            changes = {"truncated": old.truncated or not (goes_on or old.terminated)}
-            log.append(
-                dataclasses.replace(old, env=env, position=len(log), frames=frames, **changes)
-            )
+            cut = not (goes_on or old.ends)
+            changes = {"truncated": old.truncated or cut, "cut": old.cut or cut}
+            log.append(dataclasses.replace(old, env=env, position=len(log), **changes))
             new.entries[old.name] = log[-1]
     return new
 
@@ -115,9 +113,11 @@ def test_the_same_environments_go_on_as_the_model_does(setup, changes, starts):
     ("setup", "capacity", "num_envs", "starts"),
     [
         (Setup(30, 1, stack=3), 30, 5, None),
+        (Setup(30, 1, stack=3), 30, 5, jrp.Starts(episodes=True)),
         (Setup(24, 2, stack=3), 60, 3, jrp.Starts(2, period=2)),
-        (Setup(24, 4), 24, 1, None),
-        (Setup(36, 3), 14, 2, jrp.Starts(2)),
+        (Setup(24, 2, stack=2), 24, 4, None),
+        (Setup(120, 4), 120, 1, jrp.Starts(episodes=True)),
+        (Setup(36, 3), 18, 6, jrp.Starts(2)),
     ],
 )
 def test_other_environments_read_as_the_model_does(setup, capacity, num_envs, starts, monkeypatch):
@@ -131,12 +131,7 @@ def test_other_environments_read_as_the_model_does(setup, capacity, num_envs, st
         ages = {name: model.locate(name)["age"] for name in model.names()}
         assert all(ages[x] >= max(map(ages.get, kept)) for x in model.names() - kept)
         target = dataclasses.replace(setup, capacity=capacity, num_envs=num_envs)
-        expected = spread_model(model, target, names)
-        assert_matches(new, expected)
-        if num_envs > setup.num_envs:
-            assert all(
-                len(expected.entries[x].frames) == len(model.entries[x].frames) for x in kept
-            )
+        assert_matches(new, spread_model(model, target, names))
         before = by_name(old, lambda index, old=old: jrp.priorities(old, index))
         after = by_name(new, lambda index, new=new: jrp.priorities(new, index))
         assert after == {name: before[name] for name in kept}
@@ -144,7 +139,7 @@ def test_other_environments_read_as_the_model_does(setup, capacity, num_envs, st
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_spreading_keeps_every_position_once_and_is_even(seed):
+def test_spreading_keeps_every_position_once_and_cuts_only_when_room_is_short(seed):
     rng = np.random.default_rng(seed)
     for _ in range(200):
         sizes, num_envs = rng.integers(0, 40, rng.integers(1, 6)), int(rng.integers(1, 9))
@@ -157,18 +152,101 @@ def test_spreading_keeps_every_position_once_and_is_even(seed):
         steps, room = np.array(steps, int), int(rng.integers(1, 50))
         counts = newest_counts(sizes, room * num_envs)
         pieces = find_pieces(sizes, counts, steps)
-        plan = spread(pieces, num_envs, room)
+        headless = sum(piece.headless for piece in pieces)
+        longest = max((piece.length for piece in pieces), default=0)
+        is_roomy = headless <= num_envs and room >= counts.sum() / num_envs + longest
+        if (plan := spread(pieces, num_envs, room)) is None:
+            assert headless > 1 and not is_roomy
+            continue
         ranges = [[x for p in own for x in range(p.start, p.start + p.length)] for own in plan]
         newest = [x for e, n in zip(sizes.cumsum(), counts, strict=True) for x in range(e - n, e)]
         assert sorted(x for own in ranges for x in own) == newest
         assert len(newest) == min(sizes.sum(), room * num_envs)
         assert max(map(len, ranges)) <= room
         assert not any(piece.headless for own in plan for piece in own[1:])
-        headless = sum(piece.headless for piece in pieces)
-        if headless <= 1:
-            assert max(map(len, ranges)) - min(map(len, ranges)) <= 1
-        if headless <= 1 or (headless <= num_envs and room >= len(newest)):
-            assert all(p.headless == bool(steps[p.start]) for own in plan for p in own)
+        assert all(p.headless == bool(steps[p.start]) for own in plan for p in own)
+        assert not is_roomy or sum(map(len, plan)) == len(pieces)
+
+
+def with_episodes(*lengths, **options):
+    """Returns a full buffer of finished episodes. The observations count from 0."""
+    t = np.arange(sum(lengths))
+    steps = jrp.Transition(t, t, np.ones(len(t)), np.isin(t + 1, np.cumsum(lengths)), t < 0, t + 1)
+    return jrp.extend(jrp.init(EXAMPLE, len(t), **options), steps)
+
+
+def whole_lengths(buffer):
+    stored = jrp.episodes(buffer)
+    return sorted(stored.length[stored.whole].tolist())
+
+
+@pytest.mark.parametrize(
+    ("lengths", "capacity", "num_envs"),
+    [([10] * 3, 1000, 2), ([10] * 3, 1000, 8), ([2, 2, 2, 3, 3], 12, 2)],
+)
+def test_episodes_stay_whole_if_the_capacity_allows(lengths, capacity, num_envs):
+    old = with_episodes(*lengths, starts=jrp.Starts(episodes=True))
+    new = jrp.resize(old, capacity=capacity, num_envs=num_envs)
+    assert whole_lengths(new) == lengths
+    assert jrp.stats(new).starts.sum() == len(lengths)
+    assert set(jrp.sample_sequences(new, KEY, 64, 12).valid.sum(0).tolist()) == {*lengths}
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.quick_cases(0)
+def test_a_part_of_an_episode_never_counts_as_whole(differentiable, tmp_path):
+    old = with_episodes(10, 10, 10, starts=jrp.Starts(episodes=True), differentiable=differentiable)
+    cut = jrp.resize(old, num_envs=2)
+    jrp.save(tmp_path, cut)
+    grown, zeros = jrp.resize(jrp.load(tmp_path), capacity=100), np.zeros(2, int)
+    assert by_obs(grown, jrp.locate).step.tolist() == [*range(10)] * 3
+    assert by_obs(grown, jrp.locate).finished.tolist() == [True] * 20 + [False] * 5 + [True] * 5
+    assert np.flatnonzero(by_obs(grown, jrp.transitions).truncated).tolist() == [24]
+    for each in cut, grown, jrp.add(grown, jrp.Transition(*[zeros] * 6)):
+        assert whole_lengths(each) == [10, 10]
+        assert set(jrp.sample(each, KEY, 64).obs.tolist()) == {0, 10}
+
+
+def by_obs(buffer, view):
+    """Returns what `view` reads at each transition, sorted by `obs`."""
+    stored = jax.device_get(jrp.peek(buffer))
+    order = np.argsort(stored.data.obs[stored.valid])
+    return pick(pick(view(buffer, stored.index), stored.valid), order)
+
+
+@pytest.mark.slow
+def test_merging_environments_changes_no_stack_or_says_what_would_work():
+    def four_environments(steps):
+        t = np.arange(steps)[:, None] + 100 * np.arange(4)
+        buffer = jrp.init(EXAMPLE, 48, num_envs=4, frame_stack=jrp.FrameStack(4))
+        return jrp.extend(buffer, jrp.Transition(t, t, t, t % 100 % 7 == 6, t < 0, t + 1))
+
+    def assert_unchanged(new, old):
+        assert whole_lengths(new) == whole_lengths(old) == [7] * 4
+        np.testing.assert_array_equal(*(by_obs(x, jrp.transitions).obs for x in (new, old)))
+
+    assert_unchanged(jrp.resize(four_environments(12), num_envs=1), four_environments(12))
+    wrapped = four_environments(17)
+    for num_envs in 1, 5:
+        with pytest.raises(ValueError, match="step numbers and frame stacks") as raised:
+            jrp.resize(wrapped, capacity=50, num_envs=num_envs)
+        advice = dict(re.findall(r"(num_envs|capacity)=(\d+)", str(raised.value)))
+        assert_unchanged(jrp.resize(wrapped, **{k: int(x) for k, x in advice.items()}), wrapped)
+
+
+def test_a_smaller_capacity_is_filled_although_the_newest_episodes_are_short():
+    options = {"frame_stack": jrp.FrameStack(4), "min_episode_length": 16}
+    old = with_episodes(800, *[4] * 25, **options)
+    assert jrp.size(jrp.resize(old, capacity=100)) == 100
+
+
+def test_the_sequences_of_a_ring_never_join_two_environments():
+    ring = jrp.init_ring(0, 8, num_envs=2, starts=jrp.Starts(2))
+    ring = jrp.extend(ring, np.arange(4)[:, None] + np.array([0, 100]))
+    sequences = jrp.sample_sequences(jrp.resize(ring, num_envs=4), KEY, 64).data
+    assert np.unique(sequences.T, axis=0).tolist() == [[0, 1], [2, 3], [100, 101], [102, 103]]
+    with pytest.raises(ValueError, match="Keep the ring's 2 environments"):
+        jrp.resize(ring, num_envs=1)
 
 
 def test_a_dataset_seeds_sixteen_environments_and_online_steps_do_not_join_it():
@@ -211,20 +289,6 @@ def test_a_ring_keeps_its_items_of_any_dtype_and_its_priority_settings():
 
 
 @pytest.mark.slow
-def test_merging_full_environments_warns_about_frames_and_loses_no_transition():
-    t = np.arange(12).reshape(2, 6).T
-    example = jrp.Transition(0, 0, 0.0, False, False, 0, extras=0)
-    buffer = jrp.init(example, 8, num_envs=2, frame_stack=jrp.FrameStack(2), differentiable=True)
-    buffer = jrp.extend(buffer, jrp.Transition(t, t, t, t < 0, t < 0, t + 1, extras=t))
-    with pytest.warns(UserWarning, match="up to 1 transitions in each of 1 episodes"):
-        merged = jrp.resize(buffer, num_envs=1)
-    stacks = by_name(merged, lambda index: jrp.transitions(merged, index).obs)
-    assert stacks == {x: [x - 1, x] for x in (2, 3, 4, 5, 9, 10, 11)} | {8: [0, 8]}
-    assert jrp.episodes(merged).length.tolist() == [4, 4]
-    assert Metadata(merged).differentiable
-
-
-@pytest.mark.slow
 def test_short_episodes_get_the_observations_that_they_need():
     example, t = jrp.Transition(0, 0, 0.0, False, False, 0), np.arange(16)[None]
     buffer = jrp.init(example, 64, num_envs=16, min_episode_length=16)
@@ -246,9 +310,7 @@ def test_a_resized_buffer_is_placed_as_asked_and_can_be_saved(tmp_path):
         sharded = jrp.resize(jrp.resize(old, device=over(2, explicit)), capacity=16)
         assert Metadata(sharded).shards.count == 2
         assert_matches(jrp.resize(sharded, device=last), world.model)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "resize padded")
-            assert jrp.size(jrp.resize(sharded, num_envs=4)) == 16
+        assert jrp.size(jrp.resize(sharded, num_envs=4)) == 16
 
 
 def test_an_empty_buffer_resizes_and_bad_arguments_raise():

@@ -88,3 +88,66 @@ def test_a_share_above_one_or_a_prioritized_draw_from_a_split_raises():
         jrp.validation_split(KEY, 10)
     with pytest.raises(ValueError, match="uniform=True"):
         jrp.draw(counting_ring(4, priority=PLAIN), KEY, 2, split=jrp.validation_split(KEY, 0.5)[0])
+
+
+def hundred_steps(**options):
+    """Returns a buffer with 20 episodes of 5 steps, whose observations count from 0."""
+    t = np.arange(100)
+    steps = jrp.Transition(t, t, t, t % 5 == 4, t < 0, t + 1)
+    return jrp.extend(jrp.init(jrp.Transition(0, 0, 0.0, False, False, 0), 100, **options), steps)
+
+
+@pytest.mark.parametrize(
+    ("starts", "read"),
+    [
+        (None, {"n_step": 3, "gamma": 0.5}),
+        (None, {"max_n_step": 2, "gamma": 0.5}),
+        (None, {"length": 5}),
+        (None, {"length": 1, "burn_in": 1}),
+        (jrp.Starts(2, period=2), {"length": 2}),
+        (jrp.Starts(3, period=2, cross_episodes=True), {"length": 3}),
+        (jrp.Starts(episodes=True), {"length": 6, "cross_episodes": True}),
+    ],
+)
+def test_a_read_that_could_cross_the_split_raises(starts, read):
+    buffer, (train, _) = hundred_steps(starts=starts), jrp.validation_split(KEY, 0.25)
+    sample = jrp.sample_sequences if "length" in read else jrp.sample
+    with pytest.raises(ValueError, match=r"other side of the split.*Starts"):
+        sample(buffer, KEY, 8, split=train, **read)
+
+
+@pytest.mark.parametrize(
+    "starts", [jrp.Starts(episodes=True), jrp.Starts(5, period=5, cross_episodes=True)]
+)
+def test_sequences_that_cannot_overlap_stay_on_their_side(starts):
+    buffer = hundred_steps(starts=starts)
+    train, held_out = (
+        set(np.ravel(jrp.sample_sequences(buffer, KEY, 512, 5, split=side).obs).tolist())
+        for side in jrp.validation_split(KEY, 0.25)
+    )
+    assert held_out and not train & held_out
+    assert train | held_out == set(range(100))
+
+
+@pytest.mark.parametrize(
+    "starts", [None, jrp.Starts(episodes=True), jrp.Starts(2, period=2, cross_episodes=True)]
+)
+@pytest.mark.quick_cases(0, 1)
+def test_a_transition_keeps_its_side_through_changes_of_capacity(starts):
+    def add_steps(buffer, first):
+        t = first + np.arange(130)[:, None] + np.array([0, 1000])
+        return jrp.extend(buffer, jrp.Transition(t, t, t, t % 3 == 2, t < 0, t + 1))
+
+    def held_out(buffer):
+        batch = jrp.sample(buffer, KEY, 4096, split=jrp.validation_split(KEY, 0.25)[1])
+        return set(batch.obs.tolist())
+
+    example = jrp.Transition(0, 0, 0.0, False, False, 0)
+    buffer = add_steps(jrp.init(example, 200, num_envs=2, starts=starts), 0)
+    large = jrp.init(example, 200, num_envs=2, starts=starts)
+    large = add_steps(jrp.resize(large, capacity=2000), 0)
+    for number, capacity in enumerate([400, 74, 200], 1):
+        buffer = jrp.resize(buffer, capacity=capacity)
+        drawable = set(jrp.sample(buffer, KEY, 4096).obs.tolist())
+        assert held_out(buffer) == held_out(large) & drawable != set()
+        buffer, large = (add_steps(each, 130 * number) for each in (buffer, large))

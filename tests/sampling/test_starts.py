@@ -21,6 +21,8 @@ RULES = [
     (Setup(16, 2, min_episode_length=4, stack=3), jrp.Starts(2, full_stack=True)),
     (Setup(7, 1, 16, stack=2), jrp.Starts(3, cross_episodes=True, full_stack=True)),
     *EPISODES,
+    (Setup(3, 1), jrp.Starts(period=3)),
+    (Setup(14, 2, min_episode_length=4, stack=2), jrp.Starts(2, period=3, full_stack=True)),
 ]
 
 
@@ -92,6 +94,16 @@ def test_whole_episodes_are_equally_likely_until_their_first_step_is_overwritten
     assert_frequencies(counts, [1, 1])
     assert (batch.probability == 0.5).all()
     assert set(jrp.sample(jrp.add(buffer, step(901, 902)), KEY, 2000).obs.tolist()) == {100}
+
+
+@pytest.mark.parametrize("terminated", [True, False], ids=["flag", "unflagged reset"])
+def test_a_period_leaves_out_no_episodes_last_step(terminated):
+    steps = [*path(0, 9), step(9, 10, terminated=terminated), *path(100, 110)]
+    buffer = filled(steps, capacity=32, starts=jrp.Starts(length=3, burn_in=2, period=3))
+    batch = jrp.sample_sequences(buffer, KEY, 512)
+    assert batch.valid.all()
+    assert set(batch.obs[2].tolist()) == {3, 6, 7, 103, 106}
+    assert ((batch.terminated | batch.truncated).any(0) == (batch.obs[2] == 7)).all()
 
 
 def test_an_unflagged_reset_or_a_rejected_step_finishes_an_episode():

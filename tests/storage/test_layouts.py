@@ -104,7 +104,8 @@ def test_tpu_arrays_are_flat_or_a_multiple_of_128_wide(seed):
     capacity = envs * int(rng.integers(8, rng.choice([100, 10**8 // envs])))
     obs, options = leaf(), {"num_envs": envs, "priority": PLAIN if seed % 2 else None}
     example = step(obs, obs, action=leaf(), extras=[leaf()])
-    for init, more in [(jrp.init, {"starts": jrp.Starts(2)}), (jrp.init_ring, {})]:
+    of_buffer = {"starts": jrp.Starts(2), "min_episode_length": 1 if size_of(obs) < 1024 else 16}
+    for init, more in [(jrp.init, of_buffer), (jrp.init_ring, {})]:
         cpu, tpu = (shapes(x, init, example, capacity, **options, **more) for x in ("cpu", "tpu"))
         for array in jax.tree.leaves(tpu):
             # Skip the small arrays that have only one row for each environment.
@@ -123,4 +124,5 @@ def test_tpu_sum_tree_adds_at_most_30_percent_of_padding(length):
 def test_a_million_atari_frames_fit_in_tpu_memory():
     frame = jax.ShapeDtypeStruct((84, 84), jnp.uint8)
     options = {"num_envs": 16, "frame_stack": jrp.FrameStack(4), "priority": PLAIN}
+    options["min_episode_length"] = 16
     assert size_of(shapes("tpu", jrp.init, step(frame, frame), 10**6, **options)) < 7.5 * 2**30

@@ -31,7 +31,7 @@ def test_summary_reports_early_eviction_and_how_to_avoid_it():
     steps = jrp.Transition(obs, yes, yes, yes, yes, obs)
     evicting, not_evicting = (
         jrp.extend(jrp.init(pick(steps, 0), 1000, min_episode_length=length), steps)
-        for length in (None, 1)
+        for length in (16, None)
     )
     last_line = repr(evicting).splitlines()[-1]
     assert f"evicts early: {1000 - jrp.size(evicting)} transitions" in last_line

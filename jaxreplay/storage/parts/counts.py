@@ -12,6 +12,9 @@ from typing_extensions import Self
 # "breaks" counts the times an environment was reset with neither `terminated` nor `truncated` set.
 # "refused" counts the steps and updates that were rejected, such as a NaN priority.
 EVENTS = ("overwritten", "evicted", "breaks", "refused")
+# `clear` keeps the counts, but `can_sample` must know whether a buffer has evicted since then. So
+# `clear` sets the highest bit of the evictions' count, and the next eviction removes that bit.
+_CLEARED = np.array([[2**31 * (event == "evicted") for event in EVENTS]], np.uint32)
 
 
 class Counts(struct.PyTreeNode):
@@ -36,7 +39,24 @@ class Counts(struct.PyTreeNode):
         # carry 1 into `high`.
         return self.replace(low=low, high=self.high + (low < added).astype(jnp.uint32))
 
+    @property
+    def high_count(self) -> jax.Array:
+        return self.high & np.uint32(2**31 - 1)
+
+    def after_clear(self) -> Self:
+        return self.replace(high=self.high | _CLEARED)
+
+    def after_evicting(self, count: jax.Array) -> Self:
+        """Records whether each environment has just evicted. `count` is `[num_envs]`."""
+        return self.replace(high=jnp.where(count[:, None] > 0, self.high_count, self.high))
+
+    def recently_evicted(self, limit: int) -> jax.Array:
+        """Returns each environment's evictions up to `limit`, or 0 if it had none since `clear`."""
+        low, high = (half[:, EVENTS.index("evicted")] for half in (self.low, self.high))
+        count = jnp.where(high > 0, limit, jnp.minimum(low, limit).astype(jnp.int32))
+        return jnp.where(high >> 31 > 0, 0, count)
+
     def totals(self) -> dict[str, jax.Array]:
         """Returns each event's count, summed over the environments, as a float."""
-        totals = (self.high.astype(float) * 2.0**32 + self.low.astype(float)).sum(0)
+        totals = (self.high_count.astype(float) * 2.0**32 + self.low.astype(float)).sum(0)
         return dict(zip(EVENTS, totals, strict=True))

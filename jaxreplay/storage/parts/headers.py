@@ -2,8 +2,8 @@
 
 The fields lie next to each other in int32 values, called *words*, so one memory access reads all:
 
-    word    0            1                                     2 ...
-          [ obs_slot   | step << 2, truncated, terminated    | the bits of reward, discount ]
+    word    0            1                                        2 ...
+          [ obs_slot   | cut, step << 2, truncated, terminated  | the bits of reward, discount ]
 """
 
 import math
@@ -40,6 +40,14 @@ class Header(NamedTuple):
     truncated: jax.Array
     reward: jax.Array
     discount: jax.Array | None
+    # Whether `resize` truncated the episode here, so that it is only a part of an episode. This is
+    # the sign bit of the status. None stands for all false.
+    cut: jax.Array | None = None
+
+    @property
+    def signed_step(self) -> jax.Array:
+        """`step` with `cut` as its sign bit, which is how a checkpoint stores the two."""
+        return self.step if self.cut is None else self.step | _sign_bit(self.cut)
 
 
 class Headers(struct.PyTreeNode):
@@ -69,11 +77,12 @@ class Headers(struct.PyTreeNode):
         status, end = words[..., _STATUS], _REWARD + size_of(self.reward_spec) // 4
         return Header(
             obs_slot=words[..., _OBS_SLOT],
-            step=status >> _STEP_SHIFT,
+            step=status >> _STEP_SHIFT & MAX_STEP,
             terminated=status & _TERMINATED != 0,
             truncated=status & _TRUNCATED != 0,
             reward=_from_words(words[..., _REWARD:end], self.reward_spec),
             discount=None if discount is None else _from_words(words[..., end:], discount),
+            cut=status < 0,
         )
 
     def write(self, at: Slots, header: Header) -> Self:
@@ -134,8 +143,14 @@ def _pack(header: Header) -> jax.Array:
         | header.terminated.astype(jnp.int32) * _TERMINATED
         | header.truncated.astype(jnp.int32) * _TRUNCATED
     )
+    if header.cut is not None:
+        status |= _sign_bit(header.cut)
     floats = [_to_words(x, status.shape) for x in jax.tree.leaves((header.reward, header.discount))]
     return jnp.concatenate([header.obs_slot[..., None], status[..., None], *floats], axis=-1)
+
+
+def _sign_bit(flags: jax.Array) -> jax.Array:
+    return flags.astype(jnp.int32) << 31
 
 
 def _to_words(floats: jax.Array, rows: Shape) -> jax.Array:

@@ -43,6 +43,9 @@ from jaxreplay.storage.parts.streams import Slots
 # A step stores at most two observations: always its `next_obs`, and also its `obs` if it is the
 # first step of an episode.
 MAX_SLOTS_PER_STEP = 2
+# The `min_episode_length` that errors suggest. Up to release 0.3, it was the default for frame
+# stacks and large observations, so stored buffers have it.
+USUAL_EPISODE_LENGTH = 16
 
 
 def readable_slots_for(capacity_per_env: int, min_episode_length: int) -> int:

@@ -14,6 +14,8 @@ first step of its window is removed. Both events happen in the order in which th
 so each environment's starts form a first-in, first-out queue.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -26,6 +28,32 @@ from jaxreplay.storage.layout.platforms import Layout
 from jaxreplay.storage.parts import running
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.streams import MAX_REMOVED_PER_STEP, Growth, Slots, Streams
+
+
+class EpisodeMarks(NamedTuple):
+    """Says where new steps lie in their episodes. All but `step_before` are `[time, num_envs]`."""
+
+    step: jax.Array  # the step's position in its episode
+    step_before: jax.Array  # [num_envs]: the same for the last step that was already stored
+    begins: jax.Array
+    ends: jax.Array  # whether the step is stored with `terminated` or `truncated` set
+    # Whether the step ends the previous episode, as an unflagged reset or a rejected step does.
+    interrupts: jax.Array
+
+
+def adds_starts_at_ends(rule: Starts) -> bool:
+    """Returns whether the end of an episode can make a transition a start."""
+    return rule.episodes or (rule.period > 1 and not rule.cross_episodes)
+
+
+def _interleave(
+    interrupted: tuple[jax.Array, ...], flagged: tuple[jax.Array, ...]
+) -> list[jax.Array]:
+    """Gives every new step two entries on the time axis, one from each argument.
+
+    One step can end two episodes: the previous one, by revealing an unflagged reset, and its own.
+    """
+    return [jax.lax.collapse(jnp.stack(x, 1), 0, 2) for x in zip(interrupted, flagged, strict=True)]
 
 
 class StartQueue(struct.PyTreeNode):
@@ -61,11 +89,12 @@ class StartQueue(struct.PyTreeNode):
         )
 
     def update_windows(
-        self, growth: Growth, begins: jax.Array, step: jax.Array, stack_is_full: jax.Array
+        self, growth: Growth, marks: EpisodeMarks, stack_is_full: jax.Array, stack_size: int
     ) -> tuple[Self, Slots, Slots]:
         """Updates the queue of allowed starts for fixed-length sequences, after steps were added.
 
-        `step` is a new step's position in its episode.
+        `stack_is_full` is false for a new step that ends a sequence whose first frame stack is not
+        allowed. `stack_size` is the number of frames that such a stack must have, or 1.
 
         Returns `(queue, left, joined)`:
 
@@ -73,29 +102,45 @@ class StartQueue(struct.PyTreeNode):
         - `left` has the buffer positions where a sequence can no longer start.
         - `joined` has the buffer positions that became allowed starts.
         """
-        rule, kept = self.rule, growth.new.used
-        window, restarts = rule.burn_in + rule.length, begins & (not rule.cross_episodes)
+        rule, kept, capacity = self.rule, growth.new.used, self.streams.capacity_per_env
+        window, restarts = rule.burn_in + rule.length, marks.begins & (not rule.cross_episodes)
         phase, last_phase = running.count_since(restarts, kept, self.phase)
+        queue = self.replace(phase=last_phase % rule.period)
         # A new step is the last step of the sequence that starts `length - 1` positions earlier, so
-        # that start may have become allowed. `eligible` checks the remaining conditions.
-        slot = wrap_backward(growth.new.slot, rule.length - 1, self.streams.capacity_per_env)
-        eligible = (
+        # that start may have become allowed. `complete` checks all conditions but the period.
+        slot = wrap_backward(growth.new.slot, rule.length - 1, capacity)
+        complete = (
             kept
             & stack_is_full
             & (growth.sizes >= window)
-            & (rule.cross_episodes or step >= window - 1)
-            & (phase % rule.period == (rule.length - 1) % rule.period)
+            & (rule.cross_episodes or marks.step >= window - 1)
         )
-        queue = self.replace(phase=last_phase % rule.period)
-        return queue._update(growth, slot, eligible, growth.sizes_kept >= window)
+        in_period = phase % rule.period == (rule.length - 1) % rule.period
+        still_stored = growth.sizes_kept >= window
+        if not adds_starts_at_ends(rule):
+            return queue._update(growth, slot, complete & in_period, still_stored)
+        # The sequence that ends an episode is allowed whatever the period. If no flag ends the
+        # episode, only the step after that sequence shows that it was the last.
+        first_step = running.latest(marks.step, kept, marks.step_before)[0] - (rule.length - 1)
+        since = window + kept.astype(jnp.int32)
+        interrupted = (
+            wrap_backward(growth.new.slot, rule.length, capacity),
+            marks.interrupts
+            & (first_step >= max(rule.burn_in, stack_size - 1))
+            & (first_step % rule.period != 0)
+            & (growth.sizes >= since),
+            growth.sizes_kept >= since,
+        )
+        ended = slot, complete & (in_period | marks.ends), still_stored
+        return queue._update(growth, *_interleave(interrupted, ended))
 
     def update_items(self, growth: Growth) -> tuple[Self, Slots, Slots]:
         """Updates the queue of allowed sequence starts after items were added to a `Ring`.
 
         A ring has no episodes, so this calls `update_windows` as if no step began an episode.
         """
-        none = jnp.zeros_like(growth.new.used)
-        return self.update_windows(growth, none, jnp.zeros_like(growth.new.slot), ~none)
+        none, zeros = jnp.zeros_like(growth.new.used), jnp.zeros_like(growth.new.slot)
+        return self.update_windows(growth, EpisodeMarks(zeros, zeros[0], *[none] * 3), ~none, 1)
 
     def update_after_pop(
         self, before: Streams, count: jax.Array, max_count: int
@@ -110,23 +155,10 @@ class StartQueue(struct.PyTreeNode):
             streams=self.streams.remove_oldest(leaving.used.sum(0, jnp.int32))
         ), leaving
 
-    def update_episodes(
-        self,
-        growth: Growth,
-        step: jax.Array,
-        step_before: jax.Array,
-        ends: jax.Array,
-        interrupts: jax.Array,
-    ) -> tuple[Self, Slots, Slots]:
+    def update_episodes(self, growth: Growth, marks: EpisodeMarks) -> tuple[Self, Slots, Slots]:
         """Adds the episodes that just ended to the queue of episodes that may be sampled.
 
         The queue lists an episode by the buffer position of its first step.
-
-        - `step` is a new step's position in its episode.
-        - `step_before` is the same for the last step that was already stored.
-        - `ends` marks new steps with `terminated` or `truncated` set.
-        - `interrupts` marks new steps that cut the previous episode short. An unflagged reset does
-          this, and so does a rejected step.
 
         Returns `(queue, left, joined)`: the updated queue, the positions dropped, and the positions
         added.
@@ -152,15 +184,10 @@ class StartQueue(struct.PyTreeNode):
             eligible = where & (length >= self.rule.length) & (growth.sizes >= since)
             return slot, eligible, growth.sizes_kept >= since
 
-        length_before = running.latest(step, kept, step_before)[0] + 1
-        # One new step can end two episodes: the previous one, by revealing an unflagged reset, and
-        # its own. So every step gets two entries on the time axis, in that order.
-        pairs = zip(
-            ended(interrupts, length_before, length_before),
-            ended(ends, step + 1, step),
-            strict=True,
-        )
-        return self._update(growth, *(jax.lax.collapse(jnp.stack(x, 1), 0, 2) for x in pairs))
+        length_before = running.latest(marks.step, kept, marks.step_before)[0] + 1
+        interrupted = ended(marks.interrupts, length_before, length_before)
+        flagged = ended(marks.ends, marks.step + 1, marks.step)
+        return self._update(growth, *_interleave(interrupted, flagged))
 
     def _update(
         self, growth: Growth, slot: jax.Array, eligible: jax.Array, still_stored: jax.Array

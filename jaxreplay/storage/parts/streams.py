@@ -32,19 +32,8 @@ from jaxreplay.storage.parts import running
 # and each can overwrite the `obs` of one old transition.
 MAX_REMOVED_PER_STEP = 2
 # A resized buffer starts at a later generation than the original, so that the original's indices
-# are stale in it. Those generations lie above `_RESIZED`, and are `_PASSES_PER_RESIZE` apart.
-_RESIZED, _PASSES_PER_RESIZE = 2**31, 2**24
-
-
-def first_lap_after(lap: int) -> int:
-    """Returns the first generation for a resized copy of a buffer that has reached `lap`."""
-    resizes = max(lap - _RESIZED, -1) // _PASSES_PER_RESIZE + 1
-    return _RESIZED + resizes * _PASSES_PER_RESIZE % _RESIZED + 1
-
-
-def completed_passes(lap: Any) -> Any:
-    """Returns how often `tail` has wrapped since `init` or `resize`, given NumPy int64 `lap`s."""
-    return np.where(lap > _RESIZED, (lap - 1) % _PASSES_PER_RESIZE, lap - 1)
+# are stale in it. Those generations lie above `RESIZED`, and at least `_PASSES_PER_RESIZE` apart.
+RESIZED, _PASSES_PER_RESIZE = 2**31, 2**24
 
 
 class Slots(NamedTuple):
@@ -111,6 +100,25 @@ class Streams(struct.PyTreeNode):
     def first_env(self) -> jax.Array | int:
         """The number that this device's first environment has overall, or 0 if unsharded."""
         return 0 if self.names is None else self.names[0]
+
+    @property
+    def oldest_id(self) -> jax.Array:
+        """A number for each environment's oldest transition, which counts up modulo 2**32.
+
+        A transition keeps its number for as long as it is stored, and a validation split uses it.
+        """
+        return self.lap * self.capacity_per_env + self.tail.astype(jnp.uint32)
+
+    def position_after(self, old: "Streams", oldest_id: np.ndarray) -> dict[str, Any]:
+        """Returns a `lap` and a `tail` that give `oldest_id`, and make `old`'s indices stale."""
+
+        def first_from(lap: int) -> Any:
+            ahead = (oldest_id - lap * self.capacity_per_env % 2**32) % 2**32
+            return np.divmod(ahead, self.capacity_per_env) + np.array([[lap], [0]])
+
+        later = first_from(max(int(np.asarray(old.lap).max()), RESIZED) + _PASSES_PER_RESIZE)
+        lap, tail = np.where(later[0] < 2**32 - _PASSES_PER_RESIZE, later, first_from(RESIZED + 1))
+        return {"lap": lap, "tail": tail}
 
     def slot_at(self, env: jax.Array, rank: jax.Array) -> jax.Array:
         return wrap_forward(self.tail[env], rank, self.capacity_per_env)

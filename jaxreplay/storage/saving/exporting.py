@@ -100,7 +100,8 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
         return to_columns(item=store._items.read(env, slot)) | {"writes": writes}
     if isinstance(store, Ring):
         return to_columns(item=store._items.read(env, slot))
-    fields = store._rows.read(env, slot)._asdict()
+    read = store._rows.read(env, slot)
+    fields = read._replace(step=read.signed_step, cut=None)._asdict()
     header = {name: field for name, field in fields.items() if field is not None}
     action, extras = store._action.read(env, slot), store._extras.read(env, slot)
     return header | to_columns(action=action, extras=extras)

@@ -14,7 +14,7 @@ from jaxreplay.runtime.jitting import jit
 from jaxreplay.runtime.placement import placed_like
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.counts import EVENTS, Counts
-from jaxreplay.storage.parts.headers import Header
+from jaxreplay.storage.parts.headers import MAX_STEP, Header
 from jaxreplay.storage.parts.streams import Slots, Streams
 from jaxreplay.storage.saving.tables import FIRST_SLOT, Table, from_columns, side_by_side
 from jaxreplay.storage.store import Buffer, Pool
@@ -85,6 +85,7 @@ def _items(store: Any, at: Slots, columns: Table) -> Any:
     if not isinstance(store, Buffer):
         return store.replace(_items=filled(store._items, "item"))
     fields: dict[str, Any] = {name: columns.get(name) for name in Header._fields}
+    fields |= {"step": columns["step"] & MAX_STEP, "cut": columns["step"] < 0}
     if "observation" in columns:  # Formats 1 and 2 count from the oldest observation.
         slots = store._observations.slots
         fields["obs_slot"] = wrap_forward(columns["observation"], FIRST_SLOT, slots)

@@ -22,6 +22,7 @@ from jaxreplay.storage.layout.packing import LANES, Flat, Grouped, Natural, Padd
 from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.parts.columns import Columns
 from jaxreplay.storage.parts.tree import SumTree, Tree
+from jaxreplay.storage.saving.widening import find_widening
 from jaxreplay.storage.store import Store
 
 
@@ -37,8 +38,9 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
     message starts in lower case because `jaxreplay.upgrade` puts its own text in front.
     """
     saved, expected = fingerprint.read(look_up(state, ("_layout",))), fingerprint.read(like._layout)
+    widening = None if saved == expected else find_widening(state, like)
     for what in saved:
-        if saved[what] != expected[what]:
+        if saved[what] != expected[what] and not widening:
             raise ValueError(
                 f"in the saved state, {what} is {saved[what]}, and not {expected[what]}. Restore "
                 f"the state into a buffer or ring that was created with the same arguments, so "
@@ -46,7 +48,19 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
             )
     look_up_array(state, ("_streams", "size"), like._streams.size)  # raises if the vmap axes differ
     num_envs = like._streams.num_envs
-    repack = functools.partial(_repack, vmapped=Metadata(like).vmapped_shape, num_envs=num_envs)
+    unpack = functools.partial(_unpack, vmapped=Metadata(like).vmapped_shape, num_envs=num_envs)
+
+    def repack(path: tuple[str, ...], packing: Natural, array: Any, saved: Any) -> Any:
+        spec, slots = packing.spec, packing.slots
+        if widening and path[0] == "_observations":
+            values = widening.observations(unpack(saved, spec, slots - widening.extra))
+        elif widening and path[-1] == "words":
+            values = widening.headers(unpack(saved, spec, slots))
+        elif (saved.shape, saved.dtype) == (array.shape, array.dtype):
+            return saved
+        else:
+            values = unpack(saved, spec, slots)
+        return _pack(values, packing, array)
 
     def restore(keys: Any, part: Any) -> Any:
         path = names_of(keys)
@@ -54,7 +68,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
             arrays = jax.tree_util.tree_map_with_path(
                 lambda keys, _: look_up(state, (*path, "items", *names_of(keys))), part.items
             )
-            return part.replace(items=part.map(repack, arrays))
+            return part.replace(items=part.map(functools.partial(repack, path), arrays))
         if isinstance(part, Tree):
             leaves = ("levels", "0") if look_up(state, path).get("levels") else ("top",)
             return _rebuild_tree(
@@ -73,17 +87,13 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
     )
 
 
-def _repack(
-    packing: Natural, like: Any, saved: Any, vmapped: tuple[int, ...], num_envs: int
-) -> Any:
-    """Rearranges the array `saved` from a checkpoint into the shape and dtype of the array `like`.
+def _unpack(
+    saved: Any, spec: jax.ShapeDtypeStruct, slots: int, vmapped: tuple[int, ...], num_envs: int
+) -> np.ndarray:
+    """Returns the values in the array `saved` from a checkpoint, as `[envs, slots, width]`.
 
-    `packing` describes how `like` arranges its values, for example padded or flattened for a TPU.
-    The arrangement of `saved` is inferred from its shape and dtype.
+    How `saved` arranges them, for example padded for a TPU, is inferred from its shape and dtype.
     """
-    if (saved.shape, saved.dtype) == (like.shape, like.dtype):
-        return saved
-    spec, slots = packing.spec, packing.slots
     flat, kinds = Flat(spec, slots), (Natural, Padded, Flat, Grouped)
     shapes = {kind: (*vmapped, *kind(spec, slots).shape(num_envs)) for kind in kinds}
     dtype, width = flat.element_spec.dtype, flat.width
@@ -93,22 +103,23 @@ def _repack(
             f"layout for items of dtype {spec.dtype} and shape {spec.shape}. Check that the state "
             f"was saved from a buffer or ring that was created with the same arguments."
         )
-    # First bring the values into the plain shape `[envs, slots, width]`, whichever way they were
-    # saved. The lines after that arrange them as `like` needs.
     values: Any = np.asarray(jax.random.key_data(saved) if is_key(saved.dtype) else saved)
     is_integer = jnp.issubdtype(values.dtype, jnp.integer)
     values = values.astype(dtype, copy=False) if is_integer else values.view(dtype)
     if saved.shape == shapes[Padded]:
         values = values[..., :width]
     envs = math.prod(vmapped) * num_envs
-    values = values.reshape(envs, -1)[:, : slots * width].reshape(envs, slots, width)
+    return values.reshape(envs, -1)[:, : slots * width].reshape(envs, slots, width)
 
+
+def _pack(values: np.ndarray, packing: Natural, like: Any) -> Any:
+    """Arranges the result of `_unpack` as `packing` describes, in the shape of the array `like`."""
     if is_key(like.dtype):
         return keys_from_data(values.reshape(*like.shape, -1), like.dtype)
     if isinstance(packing, Padded):
         values = np.pad(values, [(0, 0), (0, 0), (0, packing.padding)])
     elif isinstance(packing, Grouped):
-        values = np.pad(values, [(0, 0), (0, -slots % LANES), (0, 0)])
+        values = np.pad(values, [(0, 0), (0, -packing.slots % LANES), (0, 0)])
     return values.reshape(like.shape)
 
 
