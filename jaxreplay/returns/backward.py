@@ -96,18 +96,29 @@ def _backward(
     dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
     coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
     discount = None if discount is None else spread(discount.astype(dtype), series["reward"])
-    if flags[-1] is not None:
-        flags = _with_skipped_ends(series["reward"], *flags)
 
-    def prepared(xs: PyTree) -> _Steps:
+    def prepared(xs: PyTree, terminates_later: jax.Array | None = None) -> _Steps:
         """Returns `rule` with its inputs (`reward`, `gamma` and so on) filled in, as a `_Steps`.
 
         Inputs that must not affect the result are set to 0 first. These are all inputs of an
         invalid or skipped step, and `next_value` of a terminated step.
+
+        `terminates_later` says whether the episode terminates on one of the skipped steps right
+        after this step. If `xs` has all the time steps, it is computed here instead.
         """
         inputs, (terminated, truncated, valid, skip), discount = xs
         terminated, gamma = spread(terminated, inputs["reward"]), coefficients["gamma"]
-        valid = spread(valid, terminated, default=True)
+        valid, truncated = spread(valid, terminated, default=True), spread(truncated, terminated)
+        skipped_termination = None
+        if skip is not None:
+            skip = spread(skip, valid)
+            # A skipped step with a flag becomes padding, which truncates the step before it. That
+            # step must also not bootstrap after a termination, unless it had ended its own episode.
+            valid, skipped_termination = valid & ~skip, skip & terminated
+            skip &= ~terminated & ~truncated
+            if terminates_later is None:
+                terminates_later = _next_step(_first_kept(skipped_termination, skip))
+            terminated |= terminates_later & ~truncated
         if discount is not None:
             # Treat a step with a discount of 0 as terminated, so later steps are left out. Merely
             # multiplying them by 0 would not remove a NaN, because `0 * NaN` is NaN.
@@ -117,18 +128,20 @@ def _backward(
             name: jnp.where(valid & ~terminated if name == "next_value" else valid, value, 0)
             for name, value in inputs.items()
         }
-        continues = valid & ~terminated & ~spread(truncated, valid)
+        continues = valid & ~terminated & ~truncated
         formula = functools.partial(rule, **inputs, **coefficients | {"gamma": gamma})
-        return _Steps(formula, valid, continues, skip)
+        return _Steps(formula, valid, continues, skip, skipped_termination)
 
     def step_by_step(xs: PyTree) -> PyTree:
-        def step(later: Later, x: PyTree) -> tuple[Later, PyTree]:
-            steps = prepared(x)
+        def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            later, terminates_later = carry
+            steps = prepared(x, terminates_later)
             passed_back, results = steps.apply(later)
-            this = steps.unless_skipped(Later(steps.valid, passed_back), later)
-            return vary_with(this, later), results
+            this = Later(steps.valid, passed_back), steps.skipped_termination
+            return vary_with(steps.unless_skipped(this, carry), carry), results
 
-        nothing = Later(jnp.zeros(shape, bool), jnp.zeros(shape, dtype))
+        false = jnp.zeros(shape, bool)
+        nothing = Later(false, jnp.zeros(shape, dtype)), None if flags[-1] is None else false
         return jax.lax.scan(step, vary_with(nothing, (xs, coefficients)), xs, reverse=True)[1]
 
     def in_log_depth(xs: PyTree) -> PyTree:
@@ -145,19 +158,6 @@ def _backward(
     return jax.lax.platform_dependent(xs, cpu=step_by_step, default=in_log_depth)
 
 
-def _with_skipped_ends(
-    reward: jax.Array, terminated: jax.Array, truncated: Any, valid: Any, skip: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Returns the four flags, changed so that a flag on a skipped step ends the episode."""
-    terminated, skip = spread(terminated, reward), spread(skip, reward)
-    truncated, valid = spread(truncated, skip), spread(valid, skip, default=True)
-    # A skipped step with a flag becomes padding, which truncates the step before it. That step must
-    # also not bootstrap if the flag is `terminated`, unless its own episode had already ended.
-    passed_over = skip & ~terminated & ~truncated
-    terminates_later = _next_step(_first_kept(terminated & skip, passed_over))
-    return terminated | terminates_later & ~truncated, truncated, valid & ~skip, passed_over
-
-
 class _Steps(NamedTuple):
     """The formula of an estimator such as GAE, ready to apply to one time step or to all at once.
 
@@ -166,13 +166,16 @@ class _Steps(NamedTuple):
             remaining argument is a `Later`, which holds the value computed at the next step.
         valid: Whether the step is real data, and not padding.
         continues: Whether the step is valid and does not end its episode.
-        skip: Whether the step is skipped, or None if no step is. A skipped step is not valid.
+        skip: Whether the step is skipped and has no flag, or None if no step is skipped. A skipped
+            step is not valid.
+        skipped_termination: Whether the step is skipped and terminated, or None like `skip`.
     """
 
     rule: Callable[[Later], tuple[jax.Array, PyTree]]
     valid: jax.Array
     continues: jax.Array
     skip: jax.Array | None
+    skipped_termination: jax.Array | None
 
     def unless_skipped(self, usual: PyTree, if_skipped: PyTree) -> PyTree:
         if (skip := self.skip) is None:
