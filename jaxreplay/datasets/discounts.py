@@ -49,7 +49,7 @@ def step_discounts(table: Table, found: Boundaries) -> np.ndarray | None:
     if not factors:
         return None
     # Transposing puts time last, so that an [N] factor broadcasts against an [N, agents] factor.
-    return np.prod(np.broadcast_arrays(*(x.T.astype(float) for x in factors)), axis=0).T
+    return np.stack(np.broadcast_arrays(*(x.T.astype(float) for x in factors))).prod(axis=0).T
 
 
 def at_steps(table: Table, name: str) -> np.ndarray:

@@ -49,7 +49,8 @@ class Steps(NamedTuple):
         The arrays are padded to `[length, num_envs]` whichever environments and however many steps
         an actor passed, so that `extend` is not compiled again for each actor.
         """
-        (column, time), shape = np.nonzero(self.mask.T), (length, num_envs or 1)
+        column, time = np.nonzero(self.mask.T)
+        shape: tuple[int, ...] = length, num_envs or 1
         # `source` gives the position in `self` that each padded step is copied from. The padding
         # repeats a real step, whose values are known to be valid.
         source, mask = np.zeros(shape, int), np.zeros(shape, bool)
