@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -56,9 +58,15 @@ class MaskedTransition(Transition):
 
     `mask` is false for such a step. It is a leaf of the pytree, so that it stays with the step when
     the user adds extras or stacks steps, and no write can store the step by mistake.
+    `replace(mask=None)` returns a plain `Transition`.
     """
 
     mask: Leaf = None
+
+    def replace(self, **updates: Any) -> Any:
+        fields = vars(self) | updates
+        mask = fields.pop("mask")
+        return Transition(**fields) if mask is None else MaskedTransition(**fields, mask=mask)
 
 
 class Index(struct.PyTreeNode):

@@ -64,9 +64,8 @@ def without_masks(tree: PyTree) -> tuple[PyTree, list[Any]]:
     def plain(node: Any) -> Any:
         if type(node) is not MaskedTransition:
             return node
-        fields = {**vars(node)}
-        masks.append(fields.pop("mask"))
-        return Transition(**fields)
+        masks.append(node.mask)
+        return node.replace(mask=None)
 
     if isinstance(tree, Transition):
         return plain(tree), masks
@@ -75,13 +74,22 @@ def without_masks(tree: PyTree) -> tuple[PyTree, list[Any]]:
 
 def check_mask(mask: Any, own_masks: list[Any], axes: arrays.Axes) -> Any:
     """Validates a write's `mask` and the masks from `without_masks`, and returns them combined."""
-    combined = None
-    for name, each in [("mask", mask), *(("transition.mask", own) for own in own_masks)]:
-        if each is not None:
-            each = arrays.flags(name, each)
-            arrays.check_shape(name, each, axes)
-            combined = each if combined is None else combined & each
-    return combined
+    if mask is not None:
+        mask = arrays.flags("mask", mask)
+        arrays.check_shape("mask", mask, axes)
+    if not own_masks:
+        return mask
+    own = arrays.flags("transition.mask", own_masks[0])
+    if len(own_masks) > 1 or own.shape != axes.shape:
+        shapes = " and ".join(str(jnp.shape(each)) for each in own_masks)
+        raise ValueError(
+            f"An adapter's transition has a mask that marks the steps that only reset. Leaving "
+            f"those steps out needs one mask of shape {axes.shape}, but the input has masks of "
+            f"shape {shapes}. Give the mask the same leading axes as the other fields. If one item "
+            f"contains several steps, store transition.replace(mask=None) and keep the mask "
+            f"beside it."
+        )
+    return own if mask is None else own & mask
 
 
 def describe_item(example: PyTree) -> PyTree:

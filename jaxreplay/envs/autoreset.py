@@ -40,9 +40,7 @@ def find_mode(env: Any, given: Any) -> str:
     # Gymnasium share one metadata dict between environments, so it may give another environment's
     # mode.
     mode = given or getattr(env.unwrapped, "autoreset_mode", None)
-    # An environment with no metadata of its own inherits the dict `VectorEnv.metadata`, which any
-    # other environment may have written to.
-    if not mode and env.metadata is not require("gymnasium", "gymnasium").vector.VectorEnv.metadata:
+    if not mode and not _is_shared(env.metadata):
         mode = env.metadata.get("autoreset_mode")
     if not mode:
         raise ValueError(
@@ -62,6 +60,21 @@ def find_mode(env: Any, given: Any) -> str:
             "environment, or create env with autoreset_mode='NextStep'."
         )
     return name
+
+
+def _is_shared(metadata: Any) -> bool:
+    """Returns whether another vector environment may have written its own mode into `metadata`.
+
+    That can happen to the dict that `VectorEnv`s inherit, and to the dict of a single environment's
+    class.
+    """
+    gymnasium = require("gymnasium", "gymnasium")
+    classes = [gymnasium.Env]
+    for each in classes:
+        classes += [
+            x for x in each.__subclasses__() if not issubclass(x, gymnasium.vector.VectorEnv)
+        ]
+    return any(metadata is each.metadata for each in [gymnasium.vector.VectorEnv, *classes])
 
 
 def wrong_mode_error(mode: str, evidence: str, advice: str) -> ValueError:

@@ -24,8 +24,9 @@ class Step(NamedTuple):
         transition: The `Transition` to store. Its `next_obs` is the observation that the action led
             to, even if the environment was then reset.
         mask: False for each environment that used this step to reset, and so has no real
-            transition. `add`, `extend` and the other writes leave such steps out by themselves, so
-            you need `mask` only for your own arrays, such as a `Transition` that you build anew.
+            transition. `add`, `extend` and the other writes leave such steps out by themselves. If
+            you build a new `Transition` from the fields, pass them this `mask`. If you train on
+            stacked steps without a buffer, multiply your loss by it.
         info: The `info` that the environment returned.
 
     Example:

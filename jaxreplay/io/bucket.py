@@ -57,8 +57,8 @@ class Bucket:
             self._condition = {key: found[key] for key in ("e_tag", "version") if found[key]}
         except FileNotFoundError:
             self._condition = "create"
-        # Some tools mark a folder with an empty file, which is listed without a name.
-        names = {name.partition("/")[0] for name in self.sizes(None)} - {""}
+        # Some tools mark a folder with a hidden file, or with one that is listed without a name.
+        names = {x.partition("/")[0] for x in self.sizes(None) if x and not x.startswith(".")}
         manifest.check_may_save(self._url, names, self.read)
         yield
 

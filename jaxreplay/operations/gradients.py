@@ -37,7 +37,7 @@ class GradientGuard:
             elif stored_dtype(leaf.dtype) != leaf.dtype:
                 remedy = (
                     f"store it as float16 or float32 instead of {leaf.dtype}, which has no "
-                    f"gradient even with differentiable=True"
+                    f"gradient even in a buffer with differentiable=True"
                 )
             else:
                 continue

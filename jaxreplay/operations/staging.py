@@ -130,8 +130,9 @@ class Staging:
             self._pause -= 1
             return self._check_fully(transition, mask)
         step, masks = self._checker.without_masks(transition)
+        values, has_few_masks = self._checker.unchecked_values(step), len(masks) <= 1
         masks += [] if mask is None else [mask]
-        values, plain_mask = self._checker.unchecked_values(step), all(map(self._is_plain, masks))
+        plain_mask = has_few_masks and all(map(self._is_plain, masks))
         if plain_mask and self._repeats.accepts(values):
             return values, functools.reduce(operator.and_, masks) if masks else None
         checked = self._check_fully(transition, mask)

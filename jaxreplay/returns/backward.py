@@ -114,7 +114,7 @@ def _backward(
             skip = spread(skip, valid)
             # A skipped step with a flag becomes padding, which truncates the step before it. That
             # step must also not bootstrap after a termination, unless it had ended its own episode.
-            valid, skipped_termination = valid & ~skip, skip & terminated
+            valid, skipped_termination = valid & ~skip, valid & skip & terminated
             skip &= ~terminated & ~truncated
             if terminates_later is None:
                 terminates_later = _next_step(_first_kept(skipped_termination, skip))

@@ -54,7 +54,8 @@ def compute_gae(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and only its flags are used. They end the episode after the last step before it.
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
 
     Returns:
         The pair `(advantage, target)`, both in `reward`'s shape.
@@ -106,7 +107,8 @@ def discounted_return(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and only its flags are used. They end the episode after the last step before it.
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
 
     Returns:
         The discounted returns, in `reward`'s shape.
@@ -159,7 +161,8 @@ def lambda_return(
         skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
             as those on which an agent waits for its turn. The other steps get the results that they
             would get if the skipped steps were cut out of the arrays. A skipped step's results are
-            0, and only its flags are used. They end the episode after the last step before it.
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
 
     Returns:
         The targets, in `reward`'s shape.

@@ -83,10 +83,11 @@ def test_a_wrong_next_step_mode_raises(how):
         stored(adapter, 3)
 
 
-def test_a_mode_in_the_metadata_that_all_environments_share_is_not_trusted(monkeypatch):
-    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")
+@pytest.mark.parametrize("owner", [gym.vector.VectorEnv, Counting])
+def test_a_mode_in_metadata_that_environments_share_is_not_trusted(owner, monkeypatch):
+    monkeypatch.setitem(owner.metadata, "autoreset_mode", "NextStep")
     env = Undeclared("NextStep")
-    del env.metadata
+    env.metadata = owner.metadata
     with pytest.raises(ValueError, match="declares no autoreset mode"):
         jrp.envs.GymnasiumAdapter(env)
 

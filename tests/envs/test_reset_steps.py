@@ -1,5 +1,7 @@
 """A step that only resets an environment is never stored, whether or not `mask` is passed."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -86,3 +88,18 @@ def test_a_step_can_be_the_example(run, init, tmp_path):
     _, steps = run
     jrp.save(tmp_path, jrp.extend(init(pick(steps[0], 0), 24, num_envs=2), stacked(steps)))
     assert jrp.size(jrp.load(tmp_path)) == 20
+
+
+def test_an_item_with_several_steps_raises_and_works_without_the_masks(run):
+    example, steps = run
+    pairs = [{"before": a, "after": b} for a, b in itertools.pairwise(steps)]
+    ring = jrp.init_ring(pick(pairs[0], 0), 24, num_envs=2)
+    for write in by_add, by_staging:
+        with pytest.raises(ValueError, match=r"replace\(mask=None\)"):
+            write(ring, pick(pairs[0], 0), pairs)
+    rollout = stacked(steps)
+    queue = jrp.init_ring(rollout, 2)
+    with pytest.raises(ValueError, match=r"replace\(mask=None\)"):
+        jrp.push(queue, rollout)
+    assert jrp.push(queue, rollout.replace(mask=None))[1]
+    assert jax.tree.structure(rollout.replace(mask=None)) == jax.tree.structure(example)

@@ -131,7 +131,8 @@ def test_a_folder_with_only_its_marker_counts_as_empty(url):
     connection.request("PUT", url.removeprefix("s3:/") + "/")
     assert connection.getresponse().status == 200
     connection.close()
-    assert files(url) == {"": 0}
+    places.resolve(url).write(".keep", b"")
+    assert files(url) == {"": 0, ".keep": 0}
     jrp.save(url, counting_ring(1000, first=1))
     assert first_item(url) == 1
 

@@ -38,14 +38,14 @@ def rollout_with_skips(time=12, envs=16):
     return [np.where(skip, np.nan, x) for x in series], (terminated, truncated), valid, skip
 
 
-def moved_to_earlier_steps(terminated, truncated, kept):
+def moved_to_earlier_steps(terminated, truncated, valid, kept):
     """Returns the flags of the kept steps. A skipped step's flags go to the kept step before it."""
     flags = []
-    for *own, is_kept in zip(terminated, truncated, kept, strict=True):
+    for *own, is_valid, is_kept in zip(terminated, truncated, valid, kept, strict=True):
         if is_kept:
             flags.append(own)
         elif flags and not any(flags[-1]):
-            flags[-1] = own
+            flags[-1] = own if is_valid else [False, any(own)]  # padding can only truncate
     return np.array(flags, bool).reshape(-1, 2).T
 
 
@@ -59,6 +59,7 @@ def test_a_flag_on_a_skipped_step_ends_the_episode(code):
     with code():
         assert returns([0, 1, 0]) == returns([0, 1, 0], next_value=[5, 7, 0]) == [1, 0, 10]
         assert returns([0, 0, 0], [0, 1, 0], next_value=[5, 7, 0]) == [6, 0, 10]
+        assert returns([0, 1, 0], next_value=[5, 7, 0], valid=[1, 0, 1]) == [6, 0, 10]
         assert returns([0, 1, 0], [1, 0, 0], next_value=[5, 7, 0]) == [6, 0, 10]
 
 
@@ -69,7 +70,7 @@ def test_skipping_equals_cutting_the_steps_out(code):
         actual = np.stack(estimates(*series, *flags, valid=valid, skip=skip))
     expected = np.zeros(actual.shape)
     for env, kept in enumerate(~skip.T):
-        own_flags = moved_to_earlier_steps(*(x[:, env] for x in flags), kept)
+        own_flags = moved_to_earlier_steps(*(x[:, env] for x in (*flags, valid)), kept)
         reward, value, next_value, is_valid = (x[kept, env] for x in (*series, valid))
         rest = next_value, *own_flags, is_valid
         expected[:, kept, env] = (
