@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from typing import Any
 
@@ -11,7 +12,15 @@ from jaxreplay import storage
 from jaxreplay.aliases import Device
 from jaxreplay.operations.making import check_capacity, init, init_ring
 from jaxreplay.operations.queries import stats
-from jaxreplay.operations.spreading import Integers, Piece, Plan, find_pieces, newest_counts, spread
+from jaxreplay.operations.spreading import (
+    Integers,
+    Piece,
+    Plan,
+    find_pieces,
+    newest_counts,
+    newest_pieces,
+    spread,
+)
 from jaxreplay.options import Prioritized
 from jaxreplay.storage import AnyStore, Buffer, Metadata
 
@@ -36,9 +45,10 @@ def resize(
     `validation_split`.
 
     With another number, whole episodes are spread over the new environments, whose sizes may be
-    uneven. An episode is cut only if no environment has room for all of it. The step before a cut
-    is marked as truncated, and so is the last step of a running episode. Such a part never counts
-    as a whole episode, in `episodes`, in `locate` or with `Starts(episodes=True)`.
+    uneven. An episode is cut only if the capacity is so tight that `resize` finds no way to keep
+    all episodes whole. The step before a cut is marked as truncated, and so is the last step of a
+    running episode. Such a part never counts as a whole episode, in `episodes`, in `locate` or with
+    `Starts(episodes=True)`.
 
     You cannot call `resize` inside `jit`. It leaves `buffer` unchanged, and needs memory for both
     buffers.
@@ -60,7 +70,8 @@ def resize(
     Raises:
         ValueError: A transition would lose its step number and its frame stack. An environment can
             store only one episode whose first steps are missing, so you cannot merge environments
-            that have each overwritten the start of an episode. The message says what would work.
+            that have each overwritten the start of an episode, and a full buffer may need a little
+            more capacity to get more environments. The message says what would work.
 
     Example:
         >>> t = jnp.arange(6)
@@ -114,23 +125,31 @@ def _plan_episodes(sizes: Integers, steps: Integers, num_envs: int, capacity_per
     if num_envs == len(sizes):
         plan: Plan = [[] for _ in sizes]
         pieces = find_pieces(sizes, np.minimum(sizes, capacity_per_env), steps)
-        envs = sizes.cumsum().searchsorted([piece.start for piece in pieces], "right")
-        for env, piece in zip(envs, pieces, strict=True):
+        owners = sizes.cumsum().searchsorted([piece.start for piece in pieces], "right")
+        for env, piece in zip(owners, pieces, strict=True):
             plan[env].append(piece)
         return plan
-    pieces = find_pieces(sizes, newest_counts(sizes, capacity_per_env * num_envs), steps)
-    if (found := spread(pieces, num_envs, capacity_per_env)) is not None:
+    total, pieces = capacity_per_env * num_envs, find_pieces(sizes, sizes, steps)
+    # Keeping the newest steps of every environment shortens one episode in each, and there may be
+    # no room for that many headless pieces.
+    found = spread(
+        find_pieces(sizes, newest_counts(sizes, total), steps), num_envs, capacity_per_env
+    )
+    if found is None and total < sizes.sum():
+        found = spread(newest_pieces(pieces, total), num_envs, capacity_per_env)
+    if found is not None:
         return found
+    envs = max(num_envs, sum(piece.headless for piece in pieces))
     # With room for an even share and the longest piece, every piece fits without a cut.
-    pieces = find_pieces(sizes, sizes, steps)
-    enough_envs = max(num_envs, sum(piece.headless for piece in pieces))
-    enough_room = -(-int(sizes.sum()) // enough_envs) + max(piece.length for piece in pieces)
+    share = -(-int(sizes.sum()) // envs)
+    rooms = range(share, share + max(piece.length for piece in pieces))
+    spare = bisect.bisect(rooms, False, key=lambda room: spread(pieces, envs, room) is not None)
     raise ValueError(
-        f"resize cannot fit these episodes into {num_envs:,} environments of {capacity_per_env:,} "
-        f"transitions without changing some step numbers and frame stacks, because an environment "
-        f"can store only one episode whose first steps are missing. Pass num_envs={enough_envs} "
-        f"and capacity={enough_envs * enough_room}, or keep the buffer's {len(sizes):,} "
-        f"environments, which works with any capacity."
+        f"With this capacity and number of environments, resize would change some step numbers and "
+        f"frame stacks. An environment can store only one episode whose first steps are missing, "
+        f"because they were overwritten or went to another environment. Pass num_envs={envs} and "
+        f"capacity={envs * (share + spare)}, or keep the buffer's num_envs, which works with any "
+        f"capacity."
     )
 
 

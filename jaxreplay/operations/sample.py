@@ -107,7 +107,7 @@ def sample(
     )
     if split is not None:
         read = f"{'n_step' if max_n_step is None else 'max_n_step'}={max_n_step or n_step}"
-        check_stays_on_side(buffer, horizon.most, False, read)
+        check_stays_on_side(buffer, horizon.most, 0, False, read)
     return _sample(buffer, key, shape, request, horizon)
 
 

@@ -118,7 +118,7 @@ def sample_sequences(
         defaults.cross_episodes if cross_episodes is None else cross_episodes,
     )
     if check_split(split) is not None:
-        check_stays_on_side(buffer, burn_in + length, cross_episodes, "Each sequence")
+        check_stays_on_side(buffer, length, burn_in, cross_episodes, "Each sequence")
     drawn = draw(
         buffer,
         key,

@@ -19,6 +19,8 @@ import numpy.typing as npt
 Integers = npt.NDArray[np.int64]
 Plan = list[list["Piece"]]  # the pieces that each environment gets, oldest first
 
+_FEW_PIECES, _SEARCHED_STATES = 64, 20_000
+
 
 class Piece(NamedTuple):
     start: int  # the position of the first transition
@@ -62,11 +64,22 @@ def find_pieces(sizes: Integers, counts: Integers, steps: Integers) -> list[Piec
     return pieces
 
 
+def newest_pieces(pieces: list[Piece], total: int) -> list[Piece]:
+    """Returns the newest episodes, with `total` transitions. Only the oldest is shortened."""
+    kept = []
+    for piece in sorted(pieces, key=lambda x: x.age):
+        if (excess := piece.length - total) > 0:
+            piece = Piece(piece.start + excess, total, True, piece.age)
+        kept += [piece] * (total > 0)
+        total -= piece.length
+    return kept
+
+
 def spread(pieces: list[Piece], num_envs: int, capacity_per_env: int) -> Plan | None:
     """Divides `pieces` among environments, or returns None if it finds no way to.
 
-    The search for a packing without cuts is not exhaustive, because that problem is NP-hard. It
-    first tries to keep the environments' sizes even, and then to leave no gaps.
+    It first tries to keep the environments' sizes even, and then to leave no gaps. Packing without
+    cuts is NP-hard, so it searches exhaustively only if there are few pieces.
     """
     headless = [piece for piece in pieces if piece.headless]
     others = sorted((x for x in pieces if not x.headless), key=lambda x: (-x.length, -x.age))
@@ -76,12 +89,46 @@ def spread(pieces: list[Piece], num_envs: int, capacity_per_env: int) -> Plan | 
             return None
         if not (too_long := packer.place_whole(others, tightly)):
             return packer.plan()
+    if len(pieces) <= _FEW_PIECES and (
+        plan := _search(headless + others, num_envs, capacity_per_env)
+    ):
+        return plan
     if packer.place_with_cuts(too_long):
         return packer.plan()
     # The remaining gaps are in environments that cannot take the rest of a cut episode. Filling one
     # environment after another leaves fewer such gaps.
     packer = _Packer(num_envs, capacity_per_env)
     return packer.plan() if packer.place_with_cuts(pieces) else None
+
+
+def _search(pieces: list[Piece], num_envs: int, capacity_per_env: int) -> Plan | None:
+    """Tries the ways to place `pieces` without cuts. The headless pieces must come first."""
+    plan: Plan = [[] for _ in range(num_envs)]
+    failed: set[tuple[int, ...]] = set()
+
+    def place(number: int, rooms: list[int]) -> bool:
+        state = number, *sorted(rooms)
+        if number == len(pieces) or state in failed or len(failed) > _SEARCHED_STATES:
+            return number == len(pieces)
+        piece = pieces[number]
+        # Environments with the same room are interchangeable, so only one of them is tried.
+        for room in sorted({x for x in rooms if x >= piece.length}):
+            env = rooms.index(room)
+            if not (piece.headless and plan[env]):
+                plan[env].append(piece)
+                if place(number + 1, [*rooms[:env], room - piece.length, *rooms[env + 1 :]]):
+                    return True
+                plan[env].pop()
+        failed.add(state)
+        return False
+
+    return (
+        _oldest_first(plan) if place(0, [capacity_per_env] * min(num_envs, len(pieces))) else None
+    )
+
+
+def _oldest_first(plan: Plan) -> Plan:
+    return [sorted(own, key=lambda x: (not x.headless, -x.age)) for own in plan]
 
 
 class _Packer:
@@ -92,7 +139,7 @@ class _Packer:
         self._room = [capacity_per_env] * num_envs
 
     def plan(self) -> Plan:
-        return [sorted(own, key=lambda x: (not x.headless, -x.age)) for own in self._pieces]
+        return _oldest_first(self._pieces)
 
     def place_whole(self, pieces: list[Piece], tightly: bool) -> list[Piece]:
         """Places each piece that fits somewhere without a cut, and returns the other pieces.

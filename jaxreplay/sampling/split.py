@@ -21,7 +21,8 @@ def validation_split(key: Key, share: Scalar) -> tuple[Split, Split]:
 
     An n-step return or a sequence would run on into steps of the other side, so `sample` and
     `sample_sequences` raise ValueError for those. To read several steps, make the buffer with
-    `Starts(episodes=True)`. The split then holds out whole episodes.
+    `Starts(episodes=True)`. The split then holds out whole episodes, and every draw is an
+    episode's first step. To read from other steps, move the draws with `shift`.
 
     Args:
         key: One PRNG key. The same key and share give the same split, so keep the key, or the two
@@ -52,20 +53,30 @@ def check_split(split: Any) -> Split | None:
     return split
 
 
-def check_stays_on_side(store: Store, steps: int, cross_episodes: bool, read: str) -> None:
-    """Raises ValueError if `steps` consecutive steps could lie on both sides of a split.
+def check_stays_on_side(
+    store: Store, length: int, burn_in: int, cross_episodes: bool, read: str
+) -> None:
+    """Raises ValueError if a read of several steps could include both sides of a split.
 
     `read` names the argument that asks for those steps, such as "n_step=3".
     """
-    starts = Metadata(store).starts or Starts()
-    if starts.episodes and not cross_episodes:
+    starts, steps = Metadata(store).starts or Starts(), burn_in + length
+    if steps == 1 or (starts.episodes and not cross_episodes):
         return
-    # Without `cross_episodes`, the last start of an episode may be closer than the period.
-    if steps <= (starts.period if starts.cross_episodes else 1):
+    # Each start owns `period` steps, which begin with its burn-in. Without `cross_episodes`, the
+    # last start of an episode may be closer than the period.
+    if starts.cross_episodes and burn_in <= starts.burn_in <= starts.period - length:
         return
-    remedy = "starts=Starts(episodes=True), so that whole episodes are held out"
+    remedy = (
+        "starts=Starts(episodes=True), so that whole episodes are held out. Every draw is then an "
+        "episode's first step, so read whole episodes, or move each draw to a random step with "
+        "shift"
+    )
     if not Metadata(store).has_episodes or cross_episodes:
-        remedy = f"a Starts with cross_episodes=True and period={steps}, so that no reads overlap"
+        remedy = (
+            f"starts=Starts({length}, burn_in={burn_in}, period={steps}, cross_episodes=True), so "
+            f"that no reads overlap"
+        )
     raise ValueError(
         f"{read} reads {steps} consecutive steps, but split= chooses only one of them, so the "
         f"others could be on the other side of the split. Read single steps, or make the buffer "

@@ -9,6 +9,7 @@ here and in `parts/`. Renaming such a field would break those checkpoints.
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -209,6 +210,20 @@ def check_store(value: Any, kind: Any = Store) -> None:
         )
 
 
+def _check_observation_shapes(store: Store) -> None:
+    """Raises ValueError if a restore that ignores shapes has put in another buffer's arrays."""
+    if isinstance(store, Buffer):
+        frames = store._observations.frames
+        for packing, array in zip(frames.packings, jax.tree.leaves(frames.items), strict=True):
+            if array.shape != (expected := packing.shape(store._streams.num_envs)):
+                raise ValueError(
+                    f"This buffer's observations have the shape {array.shape} instead of "
+                    f"{expected}, so they come from a buffer with another capacity or "
+                    f"min_episode_length. Restore the checkpoint without a target, and pass the "
+                    f"buffer's part to jaxreplay.upgrade."
+                )
+
+
 def check_not_donated(store: Store) -> None:
     if was_donated(store._streams.size):
         name, write = type(store).__name__.lower(), "insert" if isinstance(store, Pool) else "add"
@@ -250,8 +265,13 @@ def compiled(
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        jitted = jit_both_ways(function, static)
-        sharded = ShardedFunction(function, static, partitions, returns)
+        @functools.wraps(function)
+        def traced(store: Store, *args: Any) -> Result:
+            _check_observation_shapes(store)
+            return function(store, *args)
+
+        jitted = jit_both_ways(traced, static)
+        sharded = ShardedFunction(traced, static, partitions, returns)
 
         def call(store: Store, *args: Any, donate: bool = False) -> Result:
             donate, shards = switch("donate", donate), store._shards

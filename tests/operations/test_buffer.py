@@ -125,17 +125,13 @@ def test_thousands_of_environments_keep_their_steps_apart():
 
 
 @pytest.mark.parametrize(
-    ("floats", "frame_stack", "fills"),
-    [(255, None, True), (256, None, False), (1, jrp.FrameStack(2), False)],
+    ("floats", "frame_stack"), [(255, None), (256, None), (1, jrp.FrameStack(2))]
 )
 @pytest.mark.slow
-def test_one_step_episodes_fill_a_default_buffer_only_with_small_observations(
-    floats, frame_stack, fills
-):
+def test_one_step_episodes_fill_a_default_buffer(floats, frame_stack):
     steps = [step(np.full(floats, 2.0 * t), np.full(floats, 2.0 * t + 1)) for t in range(40)]
     buffer = jrp.extend(jrp.init(steps[0], 32, frame_stack=frame_stack), stack(steps))
-    assert (jrp.size(buffer) == 32) == fills
-    assert (jrp.stats(buffer).evicted == 0) == fills
+    assert (jrp.size(buffer), jrp.stats(buffer).evicted) == (32, 0)
 
 
 @pytest.mark.parametrize("num_envs", [None, 16, 1024])

@@ -123,6 +123,15 @@ def test_a_like_with_less_room_for_observations_raises(tmp_path):
         flax.serialization.from_bytes(tight, flax.serialization.to_bytes(roomy))
 
 
+def test_a_buffer_with_the_arrays_of_another_min_episode_length_raises():
+    """Orbax puts such arrays into the target if it is told to ignore keys that do not match."""
+    roomy, tight = (jrp.init(step(0, 0), 60, min_episode_length=n) for n in (1, 16))
+    mixed = jax.tree.unflatten(jax.tree.structure(roomy), jax.tree.leaves(tight))
+    for use in lambda: jrp.add(mixed, step(0, 0)), lambda: jrp.sample(mixed, KEY, 1):
+        with pytest.raises(ValueError, match=r"min_episode_length.*jaxreplay.upgrade"):
+            use()
+
+
 def nested(depth):
     tree = 0
     for _ in range(depth):

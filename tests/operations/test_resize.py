@@ -182,7 +182,12 @@ def whole_lengths(buffer):
 
 @pytest.mark.parametrize(
     ("lengths", "capacity", "num_envs"),
-    [([10] * 3, 1000, 2), ([10] * 3, 1000, 8), ([2, 2, 2, 3, 3], 12, 2)],
+    [
+        ([10] * 3, 1000, 2),
+        ([10] * 3, 1000, 8),
+        ([2, 2, 2, 3, 3], 12, 2),
+        ([2, 2, 3, 3, 3, 5], 18, 2),
+    ],
 )
 def test_episodes_stay_whole_if_the_capacity_allows(lengths, capacity, num_envs):
     old = with_episodes(*lengths, starts=jrp.Starts(episodes=True))
@@ -232,6 +237,18 @@ def test_merging_environments_changes_no_stack_or_says_what_would_work():
             jrp.resize(wrapped, capacity=50, num_envs=num_envs)
         advice = dict(re.findall(r"(num_envs|capacity)=(\d+)", str(raised.value)))
         assert_unchanged(jrp.resize(wrapped, **{k: int(x) for k, x in advice.items()}), wrapped)
+
+
+@pytest.mark.parametrize("capacity", [50, 54])
+def test_merging_into_a_smaller_capacity_keeps_the_newest_whole_episodes(capacity):
+    t = np.arange(50)[:, None] + np.array([0, 100])
+    steps = jrp.Transition(t, t, t, t % 10 == 9, t < 0, t + 1)
+    old = jrp.extend(jrp.init(EXAMPLE, 1000, num_envs=2), steps)
+    new = jrp.resize(old, num_envs=1, capacity=capacity)
+    assert (jrp.size(new), whole_lengths(new)) == (capacity, [10] * 5)
+    kept = jrp.peek(new)
+    assert {*range(30, 50), *range(130, 150)} <= {*kept.data.obs.ravel().tolist()}
+    np.testing.assert_array_equal(jrp.locate(new, kept.index).step, kept.data.obs % 10)
 
 
 def test_a_smaller_capacity_is_filled_although_the_newest_episodes_are_short():

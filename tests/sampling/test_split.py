@@ -106,6 +106,9 @@ def hundred_steps(**options):
         (None, {"length": 1, "burn_in": 1}),
         (jrp.Starts(2, period=2), {"length": 2}),
         (jrp.Starts(3, period=2, cross_episodes=True), {"length": 3}),
+        (jrp.Starts(3, burn_in=2, period=5, cross_episodes=True), {"length": 5, "burn_in": 0}),
+        (jrp.Starts(3, burn_in=2, period=5, cross_episodes=True), {"length": 2, "burn_in": 3}),
+        (jrp.Starts(3, burn_in=2, period=5, cross_episodes=True), {"n_step": 5, "gamma": 0.5}),
         (jrp.Starts(episodes=True), {"length": 6, "cross_episodes": True}),
     ],
 )
