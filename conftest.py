@@ -30,12 +30,13 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 # Tests and docstring examples in folders with these names need optional dependencies.
 _NEED_EXTRAS = ("envs", "datasets")
-# The starts of warnings that Brax and Minari's data collector raise, which the tests ignore.
+# The starts of warnings that Brax, MuJoCo and Minari's collector raise, which the tests ignore.
 _THIRD_PARTY_WARNINGS = (
     "JAXopt is no longer maintained",
     "Brax System",
     "Accessing `",
     "Implicitly cleaning up",
+    "np.append converted",
 )
 
 
