@@ -266,9 +266,9 @@ def compiled(
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
         @functools.wraps(function)
-        def traced(store: Store, *args: Any) -> Result:
+        def traced(store: Store, *args: Any, **kwargs: Any) -> Result:
             _check_observation_shapes(store)
-            return function(store, *args)
+            return function(store, *args, **kwargs)
 
         jitted = jit_both_ways(traced, static)
         sharded = ShardedFunction(traced, static, partitions, returns)
