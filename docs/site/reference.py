@@ -91,7 +91,7 @@ The descriptions use these names for types:
 | `NDArray` | A NumPy array |
 | `Figure` | A `matplotlib.figure.Figure` |
 | `Env` | An environment of the adapter's library |
-| `Source` | A dict of columns, a DataFrame, or the path of an `.npz` or HDF5 file |
+| `Data` | A dict of columns, a DataFrame, an `.npz` or HDF5 file's path, or an SB3 buffer |
 | `Report` | A function that takes a `Summary` |
 """
 

@@ -1,322 +1,341 @@
-"""Finds a dataset's arrays (columns), works out what each contains, and checks their lengths."""
+"""Gathers the columns of a source that are read, and checks that none is missing or misshapen."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay.aliases import PyTree
-from jaxreplay.datasets import conventions
-from jaxreplay.datasets.conventions import DATA_ROLES, NAMES
-from jaxreplay.datasets.sources import as_array, is_numeric, lookup, numeric_tree, paths_in, read
+from jaxreplay.aliases import PyTree, Shape
+from jaxreplay.checks.arrays import kind_of, size_of
+from jaxreplay.checks.trees import check_structure
+from jaxreplay.datasets.columns import Given, advice
+from jaxreplay.datasets.layouts import DATA_ROLES, looks_like, normalized
+from jaxreplay.datasets.sources import Columns, Rows, Source, as_array, lookup, paths_in, read
+from jaxreplay.storage import same_values
 
-# In `from_episodes`, these flags may be given as one value for the whole episode, as in
-# `{"terminated": True}`. The value then applies to the episode's last step.
-_SCALAR_FLAG_ROLES = ("terminated", "truncated", "ends", "terminals", "dones")
-# Columns with these names usually say where episodes end, but some datasets use the names for other
-# things, such as action masks. Such a column is therefore used to find episode ends only if it has
-# exactly one value for each step.
-_OVERLOADED_NAMES = ("masks", "discounts", "valids", "episode_index")
-# If a dataset has no rewards, an unrecognized column with one number per step raises an error that
-# asks whether it contains the rewards. Names that match this pattern are exempt.
-_NOT_A_REWARD = re.compile(r"time|step|index|idx|ids?$|success", re.IGNORECASE)
+CHUNK_BYTES, CHUNK_ROWS = 16 * 2**20, 2**15
+# These flags may be one value for a whole episode, which applies to its last step.
+_EPISODE_FLAGS = ("terminated", "truncated", "ends", "terminals", "dones")
+# Datasets also use these names for other things, such as action masks, which have another shape.
+_OVERLOADED = ("masks", "valids", "episode_index")
+_BOOKKEEPING = re.compile(r"time|step|index|idx|ids?$|success$", re.IGNORECASE)
+_NEXT_OBS = re.compile(r"(next|new)[\W_]?(ob|s)|(obs|observations?|states?|^s)_?(next|tp1|2)$")
 
 
 @dataclasses.dataclass
 class Table:
-    """A dataset's arrays (columns), grouped by what they are used for.
-
-    A row is one time index. A column's role says what the column contains, such as "observations"
-    or "truncated". The table may cover a whole dataset or a single episode.
+    """The columns of one source that are read. A *row* is one time index.
 
     Attributes:
-        rows: The number of rows in each column. The observations may have one more row.
-        data: The observations, actions and rewards, as pytrees keyed by their role. The key
-            "extras" has the extra columns that the user asked for, or None.
-        boundary_columns: The columns that say where episodes end, keyed by their names in the
-            dataset. Each has one value for each row.
-        lookalikes: Unrecognized columns whose names seem related to episode ends, such as
-            "was_truncated". They are used only to double-check the ends that were found.
-        roles: The role of each column that was read, keyed by its name in the dataset.
-        explicit: The names of the columns whose role the user gave in `columns`.
-        left_out: The names of the columns that were not read.
-        agent_columns: The boundary columns that have one value for each agent, with the shape
-            `[N, agents]`.
+        source: Where the rows come from, without its columns.
+        data: Pytrees under the keys "observations", "actions" and, if the source has them,
+            "next_observations", "rewards" and "extras". Their arrays may be on disk.
+        flags: The columns that say, or seem to say, where episodes end. Each has the shape `[rows]`
+            or `[rows, agents]`.
+        roles: The user's role, or else the standard name, of each column that is read.
+        unread: The names of the other columns.
+        offsets: The columns that seem to say where episodes end, but have another length.
+        chained: Whether each next observation is known to be the next row's observation.
     """
 
-    rows: int
+    source: Source
     data: dict[str, PyTree]
-    boundary_columns: dict[str, np.ndarray]
-    lookalikes: dict[str, np.ndarray]
+    flags: dict[str, np.ndarray]
     roles: dict[str, str]
-    explicit: set[str]
-    left_out: list[str]
-    agent_columns: dict[str, np.ndarray]
+    unread: list[str]
+    offsets: dict[str, np.ndarray]
+    chained: bool
 
-    @property
-    def is_shifted(self) -> bool:
-        """Whether a step's reward and flags are in the row of the observation that it led to.
+    @functools.cached_property
+    def rows(self) -> int:
+        return count_rows(self.data["actions"])
 
-        That is Dreamer's layout. Most datasets put them in the row where the step starts.
-        """
-        has_previous = self.names_with_role("previous_actions", "previous_rewards")
-        return bool(has_previous) and not self.names_with_role("rewards")
+    @functools.cached_property
+    def chunk_rows(self) -> int:
+        return rows_per_chunk(read(self.data, slice(1)))
 
-    @property
-    def has_next_obs(self) -> bool:
-        """Whether the dataset gives the next observation of every step.
+    def chunks(self) -> list[slice]:
+        starts = range(0, self.rows, self.chunk_rows)
+        return [slice(start, min(start + self.chunk_rows, self.rows)) for start in starts]
 
-        It can do so with a "next_observations" column, or with T + 1 observations for T steps.
-        """
-        return "next_observations" in self.data or count_rows(self.data["observations"]) > self.rows
-
-    def names_with_role(self, *roles: str) -> list[str]:
-        return [name for name, role in self.roles.items() if role in roles]
-
-
-def find_table(
-    source: Mapping[str, Any],
-    columns: Mapping[str, str | None],
-    extras: Sequence[str],
-    is_episode: bool,
-) -> Table:
-    """Works out what each array in `source` contains, and returns the arrays as a `Table`.
-
-    `columns` and `extras` are the user's arguments to `from_arrays`. `is_episode` is True if
-    `source` is a single episode. Raises ValueError if the observations or actions are missing, or
-    if the arrays' lengths do not agree.
-    """
-    known, left_out = _known_columns(source, columns), list[str]()
-    values = {
-        name: numeric_tree(name, lookup(source, name), left_out)
-        for name in known
-        if known[name] in DATA_ROLES
-    }
-    obs_name = _required_column(source, known, "observations")
-    rows = obs_rows = count_rows(values[obs_name])
-    action_rows = count_rows(values[_required_column(source, known, "actions", "previous_actions")])
-    if is_episode and obs_rows == action_rows + 1 and "next_observations" not in known.values():
-        rows = action_rows
-    for name, tree in values.items():
-        expected = obs_rows if known[name] == "observations" else rows
-        check_rows(name, tree, [expected], obs_name, obs_rows)
-
-    boundary_columns, agent_columns = {}, {}
-    rewards = [values[name] for name in values if known[name].endswith("rewards")]
-    reward_shape = getattr(rewards[0], "shape", None) if rewards else None
-    for name in [name for name in known if name not in values]:
-        column = _read_boundary_column(
-            name, lookup(source, name), rows, is_episode and known[name] in _SCALAR_FLAG_ROLES
+    def part(self, start: int, stop: int, **source: Any) -> "Table":
+        """Returns the table of some rows, with `source` as changes to its `Source`."""
+        return dataclasses.replace(
+            self,
+            source=self.source._replace(headless=self.source.headless and not start, **source),
+            data=_rows_of(self.data, start, stop),
+            flags={name: column[start:stop] for name, column in self.flags.items()},
+            offsets={},
         )
-        is_overloaded = known[name] in _OVERLOADED_NAMES and name not in columns
-        if column.ndim == 2 and column.shape == reward_shape:
-            each = read(as_array(name, lookup(source, name)), slice(None))
-            if not is_overloaded or (known[name] == "discounts" and _says_more_than_flags(each)):
-                agent_columns[name], is_overloaded = each, False
-        if column.ndim != 1 and is_overloaded:
-            del known[name]
-        else:
-            check_rows(name, column, [rows], obs_name, obs_rows)
-            boundary_columns[name] = column
-    present = {*known.values()}
-    if any(conventions.normalize_name(str(name)) == "nextsteptype" for name in source):
-        present.add("next_step_type")
-    present |= {"next_observations"} if rows < obs_rows else set()
-    present |= {"discounts"} if "step_discounts" in present else set()
-    present |= {"rewards"} if "previous_rewards" in present else set()
-    explicit = {name for name in columns if columns[name] in NAMES}
-    roles = {
-        name: key if name in explicit else conventions.resolve_role(key, present)
-        for name, key in known.items()
-    }
 
-    data = _group_by_role(values, roles)
-    data["extras"] = {
-        x: numeric_tree(x, _require_entry(source, x), left_out) for x in extras
-    } or None
-    for name in extras:
-        check_rows(name, data["extras"][name], [rows, obs_rows], obs_name, obs_rows)
-    others = [path for path in paths_in(source) if not _is_within(path, [*known, *columns])]
-    lookalikes = {
-        path: _read_boundary_column(
-            path, lookup(source, path), rows, is_episode, only_booleans=True
-        )
-        for path in others
-        if conventions.looks_like(path)
-    }
-    unread = [path for path in others if not _is_within(path, extras)]
-    left_out += [*unread, *(name for name, role in columns.items() if role is None)]
-    table = Table(
-        rows, data, boundary_columns, lookalikes, roles, explicit, left_out, agent_columns
-    )
-    if not table.names_with_role("rewards", "previous_rewards"):
-        _check_has_no_rewards(source, table, [path for path in unread if path not in lookalikes])
-    return table
+    def copied(self) -> "Table":
+        """Returns a copy in memory, which outlives a file or an array that a generator reuses."""
+        data, flags = jax.tree.map(np.array, (read(self.data, slice(None)), self.flags))
+        return dataclasses.replace(self, data=data, flags={x: flags[x] for x in self.flags})
+
+    @functools.cached_property
+    def resets(self) -> np.ndarray:
+        """True in each row whose next observation differs from the next row's observation."""
+        resets = np.zeros(self.rows, bool)
+        for rows in self.chunks() if "next_observations" in self.data and not self.chained else ():
+            start, stop = rows.start, min(rows.stop, self.rows - 1)
+            following = read(self.data["observations"], slice(start + 1, stop + 1))
+            next_obs = read(self.data["next_observations"], slice(start, stop))
+            resets[start:stop] = differ(following, next_obs)
+        return resets
 
 
 def count_rows(tree: PyTree) -> int:
-    """Returns the length of the first array in `tree`, or 0 if that array is a scalar."""
     return (*jax.tree.leaves(tree)[0].shape, 0)[0]
+
+
+def rows_per_chunk(row: PyTree) -> int:
+    """Returns how many rows like `row` to process at once, so that memory use stays small."""
+    return max(min(CHUNK_BYTES // max(size_of(row), 1), CHUNK_ROWS), 1)
+
+
+def differ(obs: PyTree, next_obs: PyTree) -> np.ndarray:
+    """Returns in which rows a buffer would take two batches of observations for different ones."""
+    result = np.zeros(count_rows(obs), bool)
+    for a, b in zip(*map(jax.tree.leaves, (obs, next_obs)), strict=True):
+        values = tuple(range(1, a.ndim))
+        if len(rows := np.flatnonzero((a != b).any(values))):
+            with np.errstate(all="ignore"):
+                stored = jax.dtypes.canonicalize_dtype(a.dtype)
+                a, b = a[rows].astype(stored), b[rows].astype(stored)
+                result[rows] |= ~same_values(a, b, np).all(values)
+    return result
+
+
+def read_table(source: Source, chosen: Given, columns: Given, extras: Sequence[str]) -> Table:
+    """Returns the `chosen` columns of `source`. Raises ValueError if their shapes do not agree."""
+    raw, is_episode = source.columns, source.kind == "episode"
+    roles = {name: role for name, role in chosen.items() if role}
+    data, chained = _read_data(source, roles, columns, extras)
+    table = Table(source._replace(columns={}), data, {}, dict(roles), [], {}, chained)
+    for name, role in roles.items():
+        if role in DATA_ROLES:
+            continue
+        column = as_array(name, _require(raw, name))
+        if column.shape[1:] not in ((), (1,)) or not column.shape:
+            # A single discount is gamma, which is not part of the data.
+            is_other = role in _OVERLOADED or (role == "discounts" and not column.shape)
+            if is_other and name not in columns:
+                del table.roles[name]
+                continue
+            if column.shape and column.shape != getattr(data.get("rewards"), "shape", None):
+                raise ValueError(
+                    f"data[{name!r}] has shape {column.shape}, but must be [N] or [N, 1]. If the "
+                    f"data has several environments side by side, pass one dict for each to "
+                    f"from_episodes. If it has a value for each agent, the rewards need the same "
+                    f"shape. If it says nothing about episodes, pass "
+                    f"{advice(columns, {name: None})}."
+                )
+        table.flags[name] = _load(column, table.rows, is_episode and role in _EPISODE_FLAGS)
+        check_rows(name, table.flags[name], [table.rows], "the column of actions", table.rows)
+    for path in paths_in(raw):
+        if not (_is_within(path, [*table.roles, *extras]) and columns.get(path, True)):
+            table.unread.append(path)
+        if looks_like(path) and not _is_within(path, chosen):
+            shape = _shape(column := lookup(raw, path))
+            if shape is not None and shape[1:] in ((), (1,)):
+                column = as_array(path, column)
+                values = _load(column, table.rows, is_episode and _dtype(column).kind == "b")
+                if values.ndim:
+                    (table.flags if len(values) == table.rows else table.offsets)[path] = values
+    return table
+
+
+def _read_data(
+    source: Source, roles: dict[str, str], columns: Given, extras: Sequence[str]
+) -> tuple[dict[str, PyTree], bool]:
+    """Returns `Table.data` and `Table.chained`."""
+    raw, groups = source.columns, dict[str, Columns]()
+    for name, role in roles.items():
+        if role in DATA_ROLES:
+            tree = numeric_tree(name, _require(raw, name), columns)
+            groups.setdefault(role.removeprefix("previous_"), {})[name] = tree
+    for role in "observations", "actions":
+        if role not in groups:
+            raise ValueError(
+                f"data has no {role!r}. Its columns are {_listed(raw)}. Say which column to use by "
+                f"passing columns={{'your_column': {role!r}}}, or name the dataset's layout."
+            )
+    obs_name, obs = next(iter(groups["observations"].items()))
+    obs_rows = count_rows(obs)
+    has_extra_row = obs_rows == count_rows(groups["actions"]) + 1
+    chained = has_extra_row and source.kind == "episode" and "next_observations" not in groups
+    rows = obs_rows - chained
+    for role, group in groups.items():
+        for name, tree in group.items():
+            allowed = obs_rows if role == "observations" else rows
+            check_rows(name, tree, [allowed], repr(obs_name), obs_rows)
+    data = {role: x if len(x) > 1 else next(iter(x.values())) for role, x in groups.items()}
+    if isinstance(data.get("rewards"), dict):
+        raise ValueError(
+            f"The rewards must be one array, got {[*data['rewards']]}. Stack them into one column."
+        )
+    if chained:
+        data["next_observations"] = _rows_of(data["observations"], 1, obs_rows)
+        data["observations"] = _rows_of(data["observations"], 0, rows)
+    elif "next_observations" in data:
+        data["next_observations"] = _paired(groups["observations"], groups["next_observations"])
+    for name in extras:
+        tree = numeric_tree(name, _require(raw, name), columns)
+        check_rows(name, tree, [rows, obs_rows], repr(obs_name), obs_rows)
+        data.setdefault("extras", {})[name] = _rows_of(tree, 0, rows)
+    return data, chained
+
+
+def check_unread(table: Table, raw: Columns, chosen: Given, columns: Given) -> None:
+    """Raises ValueError if an unread column could have the rewards or the next observations."""
+    unread = [x for x in table.unread if not (_is_within(x, chosen) or looks_like(x))]
+    unread = [x for x in unread if "rew" in x.lower() or not _BOOKKEEPING.search(x)]
+    obs = jax.tree.leaves(table.data["observations"])
+    for name in unread:
+        shape = _shape(column := lookup(raw, name)) or ()
+        if "rewards" not in table.data and shape[:1] == (table.rows,):
+            could_be = "rew" in name.lower() or ("/" not in name and shape[1:] in ((), (1,)))
+            if could_be and _is_numeric(as_array(name, column)):
+                raise ValueError(
+                    f"data has no 'rewards', unless {name!r} contains them. If it does, pass "
+                    f"{advice(columns, {name: 'rewards'})}. If not, pass "
+                    f"{advice(columns, {name: None})}, and every reward will be 0."
+                )
+        for leaf in obs if "next_observations" not in table.data else ():
+            # A simulator's state in "infos" may be that after the step, but it is no observation.
+            if leaf.shape == shape and (
+                _NEXT_OBS.search(name.lower()) or ("info" not in name and _follows(column, leaf))
+            ):
+                if isinstance(table.data["observations"], dict) and "/" in name:
+                    name = name.rpartition("/")[0]
+                raise ValueError(
+                    f"data has no 'next_observations', unless {name!r} contains them. If it does, "
+                    f"pass {advice(columns, {name: 'next_observations'})}. If not, pass "
+                    f"{advice(columns, {name: None})}."
+                )
 
 
 def check_rows(
     name: str, tree: PyTree, allowed: Sequence[int], other: str, other_rows: int
 ) -> None:
-    """Raises ValueError unless the length of every array in `tree` is one of `allowed`.
-
-    The other arguments are only for the error message. `name` is the dataset column that is being
-    checked, and `other` is the column, of length `other_rows`, that it should match.
-    """
+    """Raises ValueError unless each array of the column `name` has an `allowed` length."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
         if not leaf.shape or leaf.shape[0] not in allowed:
             raise ValueError(
                 f"data[{name!r}]{jax.tree_util.keystr(path)} has shape {leaf.shape}, but it needs "
-                f"{allowed[0]} rows, because {other!r} has {other_rows}. Every column must have "
+                f"{allowed[0]} rows, because {other} has {other_rows}. Every column must have "
                 f"one row for each step. In from_episodes and from_minari, the observations may "
                 f"have one more row."
             )
 
 
-def without_column_axis(values: np.ndarray) -> np.ndarray:
-    """Reshapes an `[N, 1]` array to `[N]`, and returns any other array unchanged."""
-    return values[:, 0] if values.shape[1:] == (1,) else values
+def numeric_tree(name: str, column: Any, columns: Given) -> PyTree:
+    """Converts a column, which may be a nested dict, to arrays. `columns` may leave parts out."""
+
+    def convert(path: str, node: Any) -> PyTree:
+        if isinstance(node, dict):
+            kept = [key for key in node if columns.get(f"{path}/{key}", True)]
+            parts = {key: convert(f"{path}/{key}", node[key]) for key in kept}
+            return {key: part for key, part in parts.items() if part is not None} or None
+        if not _is_numeric(array := as_array(path, node)):
+            raise text_error(path, columns)
+        return array
+
+    if (tree := convert(name, column)) is None:
+        raise ValueError(f"data[{name!r}] contains no array. Give it one, or use another column.")
+    return tree
 
 
-def _says_more_than_flags(discounts: np.ndarray) -> bool:
-    """Returns whether `[N, agents]` discounts are fractional, or differ between the agents."""
-    known = discounts[(discounts == discounts).all(1)]
-    return not (np.isin(known, (0, 1)).all() and (known == known[:, :1]).all())
-
-
-def _known_columns(source: Mapping[str, Any], columns: Mapping[str, str | None]) -> dict[str, str]:
-    """Chooses the dataset columns to read, and returns `{dataset's name: standard name}`.
-
-    An example result is `{"obs": "observations", "acts": "actions"}`. The user's `columns` argument
-    takes priority, and the remaining columns are recognized by their names.
-    """
-    for name in columns:
-        if columns[name] is not None:
-            _require_entry(source, name)
-    known = {name: key for name, key in columns.items() if key is not None}
-    taken = {key.removeprefix("previous_") for key in known.values()}
-    names = [name for name in source if isinstance(name, str) and name not in columns]
-    for name in sorted(filter(conventions.canonical_name, names), key=conventions.precedence):
-        key = str(conventions.canonical_name(name))
-        if not (key in DATA_ROLES and key in taken) and _is_given(source, name):
-            known[name] = key
-            taken.add(key)
-    return known
-
-
-def _is_given(source: Mapping[str, Any], name: str) -> bool:
-    """Returns False if `source` is a dict whose entry `name` is None, which counts as missing.
-
-    For a file the result is always True, because checking would load the array from disk.
-    """
-    return not isinstance(source, dict) or source[name] is not None
-
-
-def _require_entry(source: Mapping[str, Any], name: str) -> Any:
-    if (value := lookup(source, name)) is None:
-        raise ValueError(
-            f"data has no {name!r}. Use one of its columns, which are {_listed(source)}."
-        )
-    return value
-
-
-def _required_column(source: Mapping[str, Any], known: dict[str, str], *keys: str) -> str:
-    """Returns what the dataset calls a required column.
-
-    For example, if the dataset stores the standard column "observations" as "obs", this is "obs".
-
-    `known` maps the dataset's names to standard names, and `keys` are the standard names to look
-    for. Raises ValueError if the dataset has no such column.
-    """
-    for name, key in known.items():
-        if key in keys:
-            return name
-    raise ValueError(
-        f"data has no {keys[0]!r}. Its columns are {_listed(source)}. Say which column to use by "
-        f"passing columns={{'your_column': {keys[0]!r}}}."
+def text_error(name: str, columns: Given) -> TypeError:
+    return TypeError(
+        f"{name!r} contains text or other objects, but a buffer can store only numbers. Encode it "
+        f"as numbers, or leave it out with {advice(columns, {name: None})}."
     )
 
 
-def _listed(source: Mapping[str, Any]) -> str:
-    names = sorted(map(str, source))
-    return str(names) if len(names) <= 30 else f"{names[:30]} and more"
+def without_column_axis(values: np.ndarray) -> np.ndarray:
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
-def _is_within(path: str, names: Sequence[str]) -> bool:
-    return any(path == name or path.startswith(f"{name}/") for name in names)
+def _rows_of(tree: PyTree, start: int, stop: int) -> PyTree:
+    return jax.tree.map(lambda column: Rows(column, start, stop), tree)
 
 
-def _read_boundary_column(
-    name: str, value: Any, rows: int, allow_scalar: bool, only_booleans: bool = False
-) -> np.ndarray:
-    """Loads a column that may say where episodes end, such as "terminated", as a NumPy array.
+def _dtype(array: Any) -> np.dtype:
+    return np.asarray(array[slice(0) if array.shape else ()]).dtype
 
-    If `allow_scalar` is True, one value for a whole episode is expanded to length `rows`, with the
-    value at the last step. For example, True becomes `[False, False, True]`. If `only_booleans` is
-    also True, a value is expanded only if it is a boolean.
-    """
-    array = np.zeros((0, 0)) if isinstance(value, Mapping) else as_array(name, value)
-    # A column with several values per step cannot be an episode flag, and may be very large. Do not
-    # load it. Return zeros of the same shape, which take no memory, so that the caller can still
-    # check the shape.
-    if any(length != 1 for length in array.shape[1:]):
-        return np.broadcast_to(0, array.shape)
-    values = without_column_axis(read(array, ()))
-    if allow_scalar and not values.ndim and (values.dtype == bool or not only_booleans):
+
+def _is_numeric(array: Any) -> bool:
+    return kind_of(_dtype(array)) is not None
+
+
+def _shape(column: Any) -> Shape | None:
+    """Returns a column's shape without loading a file, or None if its rows differ in shape."""
+    if hasattr(column, "shape") and not str(getattr(column, "dtype", "")).startswith("obj"):
+        return tuple(column.shape)
+    try:
+        return as_array("", column).shape
+    except ValueError:
+        return None
+
+
+def _follows(column: Any, obs: Any) -> bool:
+    """Returns whether the first rows of `column` mostly equal the next row of `obs`."""
+    values, obs = read(as_array("", column), slice(16)), read(obs, slice(16))
+    if not _is_numeric(values):
+        return False
+    moves = differ(obs[1:], obs[:-1])
+    return 2 * (moves & ~differ(obs[1:], values[:-1])).sum() >= max(moves.sum(), 1)
+
+
+def _load(column: Any, rows: int, is_for_episode: bool) -> np.ndarray:
+    """Loads a column of flags. One value for a whole episode is put in its last row."""
+    values = without_column_axis(read(column, slice(None) if column.shape else ()))
+    if is_for_episode and not values.ndim:
         return np.where(np.arange(rows) == rows - 1, values, np.zeros_like(values))
     return values
 
 
-def _group_by_role(values: dict[str, PyTree], roles: dict[str, str]) -> dict[str, PyTree]:
-    """Returns the dataset's columns keyed by what they contain (their role) instead of by name.
-
-    Columns with the same role are combined into a dict. For example, if "image" and "joints" are
-    both observations, the result has `{"observations": {"image": ..., "joints": ...}}`.
-    """
-    data: dict[str, PyTree] = {}
-    for name, tree in values.items():
-        data.setdefault(roles[name], {})[name] = tree
-    data = {key: each if len(each) > 1 else next(iter(each.values())) for key, each in data.items()}
-    obs_names, next_names = ([x for x in values if roles[x] == key] for key in DATA_ROLES[:2])
-    # `obs` and `next_obs` must have the same dict keys, so rename the next observations in order.
-    # For example, "next_image" and "next_joints" become "image" and "joints".
-    if len(obs_names) == len(next_names) > 1:
-        data["next_observations"] = {
-            a: values[b] for a, b in zip(obs_names, next_names, strict=True)
-        }
-    for key in ("rewards", "previous_rewards"):
-        if isinstance(data.get(key), dict):
-            raise ValueError(
-                f"The rewards must be one array, got {[*data[key]]}. Stack them into one column."
-            )
-    return data
-
-
-def _check_has_no_rewards(source: Mapping[str, Any], table: Table, unread: list[str]) -> None:
-    """Raises ValueError if no rewards were found, but the dataset looks as if it has some.
-
-    Otherwise rewards under an unrecognized name would silently be replaced by zeros. Datasets that
-    really have no rewards, such as those for imitation learning, are accepted.
-    """
-    for name in unread:
-        if "/" not in name and not _NOT_A_REWARD.search(name):
-            array = as_array(name, lookup(source, name))
-            if array.shape in ((table.rows,), (table.rows, 1)) and is_numeric(array):
+def _paired(own: Columns, later: Columns) -> PyTree:
+    """Returns the columns of next observations, with the keys and shapes of the observations."""
+    obs, following = (x if len(x) > 1 else next(iter(x.values())) for x in (own, later))
+    if len(own) == len(later) > 1:
+        by_name = {re.sub("^(next|new)/?|next$", "", normalized(x)): x for x in later}
+        names = [by_name.get(normalized(x), "") for x in own]
+        if not all(names):
+            # Take the columns in order, but only if their values show that they belong together.
+            names, last = [*later], min(count_rows(own), 64)
+            a, b = read([*own.values()], slice(1, last)), read([*later.values()], slice(last - 1))
+            if jax.tree.map(np.shape, a) != jax.tree.map(np.shape, b) or differ(a, b).all():
                 raise ValueError(
-                    f"data has no 'rewards', unless {name!r} contains them. If it does, pass "
-                    f"columns={{{name!r}: 'rewards'}}. If not, pass columns={{{name!r}: None}}, "
-                    f"and every reward will be 0."
+                    f"It is not clear which of {names} belongs to which of {[*own]}. List both in "
+                    f"the same order, or name them like 'next_{next(iter(own))}'."
                 )
-    if kinds := table.names_with_role("truncated", "masks"):
-        raise ValueError(
-            f"data has no 'rewards', but it has {kinds[0]!r}, which suggests that it should. Its "
-            f"columns are {_listed(source)}. Pass columns={{'your_column': 'rewards'}}, or add a "
-            f"'rewards' column of zeros."
-        )
+        following = {name: later[other] for name, other in zip(own, names, strict=True)}
+    check_structure("next_observations", following, "observations", obs)
+    for a, b in zip(*map(jax.tree.leaves, (obs, following)), strict=True):
+        if a.shape != b.shape:
+            raise ValueError(
+                f"next_observations has rows of shape {b.shape[1:]}, but observations has rows "
+                f"of shape {a.shape[1:]}. Give both columns the same shape."
+            )
+    return following
+
+
+def _require(raw: Columns, name: str) -> Any:
+    if (column := lookup(raw, name)) is None:
+        raise ValueError(f"data has no {name!r}. Use one of its columns, which are {_listed(raw)}.")
+    return column
+
+
+def _listed(raw: Columns) -> str:
+    return f"{sorted(raw)[:30]}{' and more' * (len(raw) > 30)}"
+
+
+def _is_within(path: str, names: Collection[str]) -> bool:
+    return any(path == name or path.startswith(f"{name}/") for name in names)

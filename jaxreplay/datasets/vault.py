@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import overload
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
 
 import jax
 import numpy as np
+import tensorstore
 from typing_extensions import Unpack
 
-from jaxreplay.aliases import PyTree
+from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks import scalars
-from jaxreplay.datasets.filling import (
+from jaxreplay.checks.arrays import size_of
+from jaxreplay.compat.flashbax.vault import files
+from jaxreplay.datasets.fill import (
+    Filler,
     InitOptions,
+    NewBuffer,
+    Report,
     check_no_overflow,
-    fill,
     progress_bar,
-    rows_per_chunk,
 )
-from jaxreplay.datasets.findings import Findings
-from jaxreplay.datasets.steps import IncompleteSteps, Reader, Steps, errors_located_in
-from jaxreplay.datasets.summary import Report, Summary, joined, make_reporter
-from jaxreplay.datasets.vault_files import VaultFiles
+from jaxreplay.datasets.load import load
+from jaxreplay.datasets.schema import IncompleteSteps, Schema
+from jaxreplay.datasets.sources import Source, as_columns
+from jaxreplay.datasets.table import rows_per_chunk
 from jaxreplay.operations.adding import extend
 from jaxreplay.operations.making import init_ring
-from jaxreplay.records import Transition
 from jaxreplay.storage import Buffer, Ring
+
+_GROUP_BYTES = _CACHE_BYTES = 32 * 2**20
 
 
 @overload
@@ -50,7 +57,7 @@ def from_vault(
     keep_newest: bool = False,
     max_episode_steps: int | None = None,
     extras: Sequence[str] = (),
-    incomplete_steps: IncompleteSteps = "warn",
+    incomplete_steps: IncompleteSteps = "raise",
     progress: bool = True,
     report: Report | None = None,
     **settings: Unpack[InitOptions],
@@ -64,7 +71,7 @@ def from_vault(
     keep_newest: bool = False,
     max_episode_steps: int | None = None,
     extras: Sequence[str] = (),
-    incomplete_steps: IncompleteSteps = "warn",
+    incomplete_steps: IncompleteSteps = "raise",
     progress: bool = True,
     report: Report | None = None,
     **settings: Unpack[InitOptions],
@@ -95,10 +102,9 @@ def from_vault(
             buffer.
         extras: The names of further fields to store in each transition's `extras`. Only for a
             buffer.
-        incomplete_steps: What to do with an episode's last step if it does not terminate and the
-            data lacks its next observation. "warn" drops the step, and warns if that loses a
-            reward. "drop" never warns. "terminate" keeps the step as a termination. Only for
-            a buffer.
+        incomplete_steps: What to do with a step whose next observation the Vault lacks, as in
+            `from_arrays`. A row's last step is dropped unless it terminated, as flashbax never
+            samples it either. Only for a buffer.
         progress: Whether to show a progress bar on stderr. For a buffer, the `Summary` is printed
             there too, unless `report` is given.
         report: A function, such as `print`, that is called with the `Summary` of the dataset. Only
@@ -125,10 +131,9 @@ def from_vault(
         >>> jrp.peek(ring).data["obs"].tolist(), jrp.peek(buffer).data.next_obs.tolist()
         ([[0], [1], [2]], [1, 2, 2])
     """
-    options = capacity, scalars.switch("keep_newest", keep_newest), progress, settings
     if columns is None:
         for_buffer = {"max_episode_steps": max_episode_steps, "extras": extras, "report": report}
-        for_buffer["incomplete_steps"] = incomplete_steps != "warn"
+        for_buffer["incomplete_steps"] = incomplete_steps != "raise"
         for_buffer |= {
             x: x in settings for x in ("frame_stack", "min_episode_length", "differentiable")
         }
@@ -137,28 +142,22 @@ def from_vault(
                 f"{given[0]} is for a buffer, but without columns= from_vault returns a ring. Pass "
                 f"columns= as well to get a buffer, or leave out {given[0]}."
             )
-        return _fill_ring(VaultFiles(path, like), *options)
+        keep_newest = scalars.switch("keep_newest", keep_newest)
+        return _fill_ring(_Vault(path, like), capacity, keep_newest, progress, settings)
     if like is not None:
         raise ValueError(
             "like is for a ring, but with columns= from_vault returns a buffer, whose pytrees are "
             "dicts. Leave out like or columns."
         )
-    reader = Reader.checked(columns, extras, max_episode_steps, incomplete_steps)
-    report_summary, vault = make_reporter(progress, report), VaultFiles(path)
-    # The Vault is read twice. The first pass only finds the episode lengths, so that the buffer can
-    # be sized without keeping the observations in memory.
-    found = [(row.episode_lengths, row.summary) for row in _read_rows(vault, reader)]
-    lengths, summaries = zip(*found, strict=True)
-    again = dataclasses.replace(reader, findings=Findings())
-    pieces = (piece for row in _read_rows(vault, again) for piece in _with_last_step_truncated(row))
-    buffer = fill(pieces, np.concatenate(lengths), *options)
-    report_summary(functools.reduce(joined, summaries, Summary()))
-    reader.findings.warn()
-    return buffer
+    schema = Schema(None, columns, extras, max_episode_steps, incomplete_steps)
+    filler = Filler(capacity, keep_newest, progress, report, settings)
+    filled = load(NewBuffer, _Vault(path).each_row, schema, filler, keep=None)
+    schema.warn()
+    return filled.buffer
 
 
 def _fill_ring(
-    vault: VaultFiles, capacity: int | None, keep_newest: bool, progress: bool, settings: PyTree
+    vault: _Vault, capacity: int | None, keep_newest: bool, progress: bool, settings: PyTree
 ) -> Ring:
     if "num_envs" in settings:
         raise TypeError(
@@ -192,22 +191,129 @@ def _fill_ring(
     return ring
 
 
-def _read_rows(vault: VaultFiles, reader: Reader) -> Iterator[Steps]:
-    for number, columns in enumerate(vault.each_row()):
-        with errors_located_in(f"row {number} of the Vault"):
-            steps = reader.read(columns, is_episode=False)
-        yield steps
+class _Vault:
+    """Reads the files of a Vault, which `jaxreplay.compat.flashbax.vault.files` describes.
 
+    The Vault's arrays have the shape `[rows, time, ...]`, where a row is usually one environment.
+    Steps are returned as dicts, unless you pass an example step as `like`. They then have the same
+    pytree classes as `like`, such as named tuples.
 
-def _with_last_step_truncated(row: Steps) -> Iterator[Transition]:
-    """Yields one environment's transitions from a Vault, and makes the last one end its episode.
-
-    The last transition is marked as truncated unless it terminated. The environments are added to
-    the buffer one after another. Without the flag, the buffer would join two of them into one
-    episode if the next environment's first `obs` happened to equal this one's last `next_obs`.
+    Attributes:
+        rows: The length of the Vault's first axis, which is usually the number of environments.
+        length: The number of steps that were written to each row.
+        example: The shapes and dtypes of one step.
     """
-    left = row.summary.transitions
-    for piece in row.pieces:
-        left -= (count := len(piece.reward))
-        is_last = (np.arange(count) == count - 1) & (left == 0)
-        yield piece.replace(truncated=piece.truncated | (is_last & ~piece.terminated))
+
+    def __init__(self, path: str | os.PathLike[str], like: PyTree = None) -> None:
+        self._folder = _find_folder(Path(path).expanduser().absolute())
+        self._context = tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        structure = self._structure(like)
+        self.length = int(self._open(files.INDEX)[0].read().result())
+        if not self.length:
+            raise ValueError(
+                f"Nothing was written to the Vault in {self._folder}. Check the path and the uid."
+            )
+        self._arrays = jax.tree_util.tree_map_with_path(
+            lambda keys, _: self._open(files.name_of(keys))[:, : self.length], structure
+        )
+        self.rows: int = jax.tree.leaves(self._arrays)[0].shape[0]
+        self.example = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype.numpy_dtype), self._arrays
+        )
+
+    def steps(self, start: int, stop: int) -> PyTree:
+        """Reads the time steps `start` to `stop - 1` of every environment from disk.
+
+        The returned arrays have the shape `[time, num_envs, ...]`.
+        """
+        return jax.tree.map(lambda x: _read(x[:, start:stop]).swapaxes(0, 1), self._arrays)
+
+    def each_row(self) -> Iterator[Source]:
+        """Yields each environment's steps, as arrays that are read only when they are sliced."""
+        if not isinstance(self._arrays, Mapping):
+            raise ValueError(
+                "This Vault's steps have no named fields, so they cannot be given roles. Leave out "
+                "columns= to load the Vault as a ring."
+            )
+        # On disk, the data of many environments is compressed together, so reading environments one
+        # by one would decompress the same data repeatedly. Instead, read and cache as many
+        # environments at once as fit in `_GROUP_BYTES`. If not even one fits, nothing is cached.
+        rows_per_group = _GROUP_BYTES // max(size_of(self.example) * self.length, 1)
+        for first in range(0, self.rows, rows_per_group or 1):
+            rows = slice(first, min(first + (rows_per_group or 1), self.rows))
+            readers = jax.tree.map(
+                functools.partial(_reader, rows, rows_per_group > 0), self._arrays
+            )
+            for row in range(rows.stop - first):
+                columns = jax.tree.map(functools.partial(_Column.of, row), self._arrays, readers)
+                yield Source(f"row {first + row} of the Vault", as_columns(columns), "stream")
+
+    def _structure(self, like: PyTree) -> PyTree:
+        saved = files.read_metadata(self._folder)["structure_shape"]
+        if like is None:
+            return saved
+        files.check_same_fields("like", like, saved)
+        return like
+
+    def _open(self, name: str) -> Any:
+        return files.open_array(self._folder, name, read=True, context=self._context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Column:
+    """One environment's values of one field in a Vault, such as its rewards.
+
+    It acts like an array of shape `[time, ...]`, but reads its data from disk only when sliced.
+    """
+
+    shape: Shape
+    _row: int
+    _read: Callable[[int, Any], np.ndarray]
+
+    @classmethod
+    def of(cls, row: int, array: Any, read: Callable[[int, Any], np.ndarray]) -> _Column:
+        return cls(array.shape[1:], row, read)
+
+    def __getitem__(self, steps: Any) -> np.ndarray:
+        if isinstance(steps, slice):
+            # Clip the slice to the length of the array. Unlike NumPy, TensorStore (the library that
+            # reads the files) raises an error for a slice that reaches past the end.
+            steps = slice(*steps.indices(self.shape[0]))
+        return self._read(self._row, steps)
+
+
+def _reader(rows: slice, keep: bool, array: Any) -> Callable[[int, Any], np.ndarray]:
+    """Returns a function `read(row, steps)` that loads `array[rows][row][steps]` from disk.
+
+    `rows` is a range of environments, and `steps` selects time steps. If `keep` is True, the first
+    call loads all of `array[rows]` into memory, and later calls reuse it. Otherwise each call loads
+    only what it returns.
+    """
+    if not keep:
+        return lambda row, steps: _read(array[rows.start + row][steps])
+    whole = functools.cache(lambda: _read(array[rows]))
+    return lambda row, steps: whole()[row][steps]
+
+
+def _read(array: Any) -> np.ndarray:
+    return array.read().result()
+
+
+def _find_folder(path: Path) -> Path:
+    """Returns the folder that contains the Vault's metadata file.
+
+    That is `path` itself, or else a subfolder of `path`. Raises ValueError if no subfolder or more
+    than one subfolder has such a file.
+    """
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    if (path / files.METADATA).is_file():
+        return path
+    within = sorted(each.parent for each in path.glob(f"*/{files.METADATA}"))
+    if len(within) != 1:
+        found = f" Choose one of {[each.name for each in within]} in it." * bool(within)
+        raise ValueError(
+            f"{path} is not a Vault's folder, because it has no {files.METADATA}. Pass "
+            f"rel_dir/vault_name/vault_uid.{found}"
+        )
+    return within[0]

@@ -89,10 +89,8 @@ class Contents:
         for block in steps.blocks(block_length):
             new = block.observations()
             handles = self.observations.choose_handles(new)
-            padded, mask, priority = block.for_buffer(handles, block_length, self.buffer.num_envs)
-            self.set_buffer(
-                adding.extend(self.buffer, padded, mask=mask, priority=priority, donate=True)
-            )
+            padded = block.for_buffer(handles, block_length, self.buffer.num_envs)
+            self.set_buffer(adding.extend_with_cuts(self.buffer, *padded))
             self.observations.wait_for_readers(handles)
             self.observations.write(new, handles)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -10,14 +11,16 @@ from concurrent.futures import Future
 from typing import Any, TypedDict, TypeVar
 
 import jax
+import numpy as np
 from typing_extensions import Self, Unpack
 
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, Scalar
 from jaxreplay.checks import scalars
-from jaxreplay.datasets.sources import Source
+from jaxreplay.datasets.load import load_arrays
+from jaxreplay.datasets.sources import Data
 from jaxreplay.host import saving
 from jaxreplay.host.contents import Contents
-from jaxreplay.host.filling import DatasetOptions, LowMemoryLoader
+from jaxreplay.host.filling import DatasetOptions, load_episodes_through_disk, split_options
 from jaxreplay.host.rate_limit import Balance, RateLimit, check_rate_limit
 from jaxreplay.host.steps import StepReader, Steps
 from jaxreplay.host.transfers import on_cpu, to_host
@@ -113,7 +116,7 @@ class Replay:
     @classmethod
     def from_episodes(
         cls,
-        episodes: Iterable[Source],
+        episodes: Iterable[Data],
         *,
         directory: str | os.PathLike[str] | None = None,
         **options: Unpack[DatasetOptions],
@@ -138,12 +141,13 @@ class Replay:
             >>> len(jrp.host.Replay.from_episodes([episode, episode], progress=False))
             4
         """
-        return cls._filled(LowMemoryLoader.from_episodes, episodes, directory, **options)
+        load = functools.partial(load_episodes_through_disk, directory=directory)
+        return cls._filled(load, episodes, directory, **options)
 
     @classmethod
     def from_arrays(
         cls,
-        data: Source,
+        data: Data,
         *,
         directory: str | os.PathLike[str] | None = None,
         **options: Unpack[DatasetOptions],
@@ -169,7 +173,7 @@ class Replay:
             >>> len(jrp.host.Replay.from_arrays(data, progress=False))
             3
         """
-        return cls._filled(LowMemoryLoader.from_arrays, data, directory, **options)
+        return cls._filled(load_arrays, data, directory, **options)
 
     @classmethod
     def load(
@@ -515,18 +519,18 @@ class Replay:
         )
 
     @classmethod
-    def _filled(cls, fill: Callable[..., Self], data: Any, directory: Any, **options: Any) -> Self:
-        """Returns the `Replay` that `fill`, a method of a loader, creates and fills with `data`."""
+    def _filled(cls, load: Callable[..., Any], data: Any, directory: Any, **options: Any) -> Self:
+        """Returns the `Replay` that `load` creates and fills with `data`."""
         # The rate limit begins after the filling, which it would otherwise stop.
         rate_limit = check_rate_limit(options.pop("rate_limit", None))
-        loader = LowMemoryLoader(directory=directory, **options)
+        schema, filler = split_options(directory=directory, **options)
         with contextlib.ExitStack() as on_error:
 
-            def make(example: Transition, capacity: int, **settings: Any) -> Replay:
-                return on_error.enter_context(cls(example, capacity, **settings))
+            def make(example: Transition, capacity: int, **settings: Any) -> _Destination:
+                return _Destination(on_error.enter_context(cls(example, capacity, **settings)))
 
-            replay = fill(loader, make, data)
-            loader.findings.warn(stacklevel=4)
+            replay = load(make, data, schema, filler).replay
+            schema.warn(stacklevel=4)
             replay._limit_rate(rate_limit)
             on_error.pop_all()
         return replay
@@ -569,6 +573,21 @@ class Replay:
                 obs=observations.read(batch.obs, batch.valid.ndim),
                 next_obs=observations.read(batch.next_obs, batch.valid.ndim),
             )
+
+
+class _Destination:
+    """Lets a reader of datasets fill a new `Replay`."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay = replay
+
+    def write(self, steps: Transition, mask: np.ndarray, cut: np.ndarray) -> None:
+        reader, contents = self.replay._reader, self.replay._contents
+        checked = reader.read(contents.buffer, steps, None, mask, None, True)
+        contents.write(checked._replace(cut=cut[:, None]), contents.block_length)
+
+    def __len__(self) -> int:
+        return len(self.replay)
 
 
 @jit()

@@ -22,14 +22,15 @@ class Steps(NamedTuple):
     mask: np.ndarray
     priority: np.ndarray | None
     envs: np.ndarray
+    cut: np.ndarray | None = None  # as in `extend_with_cuts`
 
     def blocks(self, length: int) -> Iterator["Steps"]:
         """Yields the steps in order, at most `length` at a time, and skips empty blocks."""
         for start in range(0, len(self.mask), length):
             times = slice(start, start + length)
             if self.mask[times].any():
-                steps, mask, priority = jax.tree.map(lambda x, times=times: x[times], self[:3])
-                yield Steps(steps, mask, priority, self.envs)
+                *block, cut = jax.tree.map(lambda x, times=times: x[times], (*self[:3], self.cut))
+                yield Steps._make([*block, self.envs, cut])
 
     def observations(self) -> NewSteps:
         """Returns the observations of the steps whose mask is true."""
@@ -43,8 +44,8 @@ class Steps(NamedTuple):
 
     def for_buffer(
         self, handles: Handles, length: int, num_envs: int | None
-    ) -> tuple[Transition, np.ndarray, np.ndarray | None]:
-        """Returns the `(transitions, mask, priority)` to pass to `extend` for a buffer of handles.
+    ) -> tuple[Transition, np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """Returns the `(transitions, mask, priority, cut)` to write to a buffer of handles.
 
         The arrays are padded to `[length, num_envs]` whichever environments and however many steps
         an actor passed, so that `extend` is not compiled again for each actor.
@@ -57,14 +58,14 @@ class Steps(NamedTuple):
         source[time, self.envs[column]], mask[time, self.envs[column]] = np.arange(len(time)), True
         if num_envs is None:
             source, mask = source[:, 0], mask[:, 0]
-        rest = self.transitions.replace(obs=None, next_obs=None), self.priority
+        rest = self.transitions.replace(obs=None, next_obs=None), self.priority, self.cut
         at = time[source], column[source]
-        steps, priority = jax.tree.map(lambda leaf: leaf[at], rest)
+        steps, priority, cut = jax.tree.map(lambda leaf: leaf[at], rest)
         obs, next_obs = (
             jax.tree.map(lambda _, rows=rows: rows[source], self.transitions.obs)
             for rows in (handles.obs, handles.next_obs)
         )
-        return steps.replace(obs=obs, next_obs=next_obs), mask, priority
+        return steps.replace(obs=obs, next_obs=next_obs), mask, priority, cut
 
 
 class StepReader:

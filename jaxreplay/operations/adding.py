@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
+import numpy as np
 
 from jaxreplay import storage
 from jaxreplay.aliases import ArrayLike, PyTree
@@ -101,6 +104,16 @@ def extend(
     reject_staged(transitions)
     steps = check_steps(buffer, transitions, mask, priority, has_time_axis=True)
     return _extend(buffer, steps, donate=donate)
+
+
+def extend_with_cuts(
+    buffer: Buffer, transitions: Transition, mask: np.ndarray, priority: Any, cut: np.ndarray | None
+) -> Buffer:
+    """Does what `extend(donate=True)` does. `cut` marks the last step of a part of an episode."""
+    steps = check_steps(buffer, transitions, mask, priority, has_time_axis=True)
+    if cut is None or not cut.any():
+        return _extend(buffer, steps, donate=True)
+    return _extend(buffer, (*steps, cut), donate=True)
 
 
 def clear(buffer: AnyKind, *, donate: bool = False) -> AnyKind:

@@ -60,7 +60,9 @@ def resize(
         num_envs: The new number of environments. By default, it stays the same.
         min_episode_length: The shortest episode length to reserve memory for, as in `init`. By
             default, the copy reserves as many observations for each transition as `buffer` does,
-            or more if the episodes need them in their new environments. A ring has no such option.
+            or more if the episodes need them in their new environments. If you enlarge a buffer
+            that is exactly full, as a dataset's is, the default is that of `init`. A ring has no
+            such option.
         device: The `jax.Device` or `NamedSharding` for the copy, as in `init`. By default, the copy
             is placed as `buffer` is.
 
@@ -107,7 +109,9 @@ def resize(
         steps = storage.step_numbers(buffer)
         plan = _plan_episodes(sizes, steps, envs, capacity_per_env)
         first_steps[:] = [steps[own[0].start] if own else 0 for own in plan]
-        if min_episode_length is None:
+        # A reader of datasets leaves a buffer exactly full, with room for just its own episodes.
+        is_dataset = sizes.sum() == buffer.capacity and not stats(buffer).overwritten
+        if min_episode_length is None and not (is_dataset and capacity > buffer.capacity):
             min_episode_length = _min_episode_length_for(metadata, plan, capacity_per_env)
         options |= {"frame_stack": metadata.frame_stack, "differentiable": metadata.differentiable}
         new: Any = init(metadata.spec, capacity, min_episode_length=min_episode_length, **options)

@@ -19,7 +19,7 @@ from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import compiled
 from jaxreplay.runtime.placement import Partition
 from jaxreplay.storage.parts.headers import MAX_STEP
-from jaxreplay.storage.parts.matching import ULPS, same_observation
+from jaxreplay.storage.parts.matching import same_observation, same_values
 
 # For samplers and views
 from jaxreplay.storage.reading import Cursor, Ranked, event_counts, large_arrays, priority_sums

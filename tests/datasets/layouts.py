@@ -5,8 +5,13 @@ observations 100e, 100e + 1 and so on. A step's action and reward are computed f
 so a test notices if a column is read one row off.
 """
 
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import numpy as np
+import pytest
 
 import jaxreplay as jrp
 
@@ -54,7 +59,8 @@ class Episode:
         self.number, self.every_obs = number, 100.0 * number + np.arange(steps + 1)
         self.obs, self.next_obs = self.every_obs[:-1], self.every_obs[1:]
         self.action, self.reward = self.obs % 7 + 1, self.obs / 2 + 1
-        self.first, self.end = np.arange(steps) == 0, np.arange(steps) == steps - 1
+        self.count = np.arange(steps)
+        self.first, self.end = self.count == 0, self.count == steps - 1
         self.terminal, self.timeout = self.end & (how == "terminal"), self.end & (how == "timeout")
         self.plain = {"observations": self.obs, "actions": self.action, "rewards": self.reward}
         self.whole = self.plain | {"next_observations": self.next_obs}
@@ -68,8 +74,8 @@ def pad_first(column, padding=PADDING):
     return np.append(padding, column)
 
 
-def without_rewards(columns):
-    return {name: column for name, column in columns.items() if name != "rewards"}
+def without(columns, *names):
+    return {name: column for name, column in columns.items() if name not in names}
 
 
 def rlds(x):
@@ -99,7 +105,7 @@ def exorl(x):
 def compact(x):
     return {
         "observations": x.every_obs,
-        "actions": pad_last(x.action),
+        "actions": pad_last(x.action, 3),
         "terminals": pad_last(x.end, 1),
         "valids": pad_last(np.ones_like(x.obs)),
     }
@@ -109,70 +115,118 @@ def dm_env(x):
     return exorl(x) | {"step_type": pad_first(1 + x.end)}
 
 
-# Maps each layout's name to a function that writes one episode, and to what the layout lacks:
-# "outcomes" (the observation after an episode's last step), "terminations" or "rewards".
-FLAT = {
-    "D4RL": (lambda x: x.whole | {"terminals": x.terminal, "timeouts": x.timeout}, ""),
-    "D4RL, raw": (lambda x: x.plain | {"terminals": x.terminal, "timeouts": x.timeout}, "outcomes"),
-    "IQL": (lambda x: x.whole | {"masks": 1.0 - x.terminal, "dones_float": 1.0 * x.end}, ""),
-    "RLPD": (lambda x: x.whole | {"masks": 1.0 - x.terminal, "dones": x.end}, ""),
-    "FQL": (lambda x: x.whole | {"masks": 1.0 - x.terminal, "terminals": x.end}, ""),
-    "OGBench, file": (
-        lambda x: {
-            "observations": x.every_obs,
-            "actions": pad_last(x.action),
-            "terminals": pad_first(x.end),
-        },
+def dreamerv3(x):
+    columns = dreamer(x) | {"action": pad_last(x.action)}
+    columns["image"] = columns.pop("observation")
+    return without(columns, "discount") | {"stepid": np.zeros((len(x.every_obs), 20), np.uint8)}
+
+
+def tdmpc2(x):
+    columns = {"action": x.action, "reward": x.reward, "terminated": x.terminal}
+    return {"obs": x.every_obs} | {name: pad_first(y, np.nan) for name, y in columns.items()}
+
+
+def torchrl(x):
+    flags = {"done": x.end, "terminated": x.terminal, "truncated": x.timeout}
+    following = {"observation": x.next_obs, "reward": x.reward[:, None]}
+    following |= {name: flag[:, None] for name, flag in flags.items()}
+    at_root = {name: np.zeros((len(x.obs), 1), bool) for name in flags}
+    return {"observation": x.obs, "action": x.action, "next": following} | at_root
+
+
+def rllib(x):
+    columns = {"obs": x.obs, "new_obs": x.next_obs, "actions": x.action, "rewards": x.reward}
+    flags = {"terminateds": x.terminal, "truncateds": x.timeout}
+    return columns | flags | {"eps_id": np.full(len(x.obs), 10**17 - x.number), "t": x.count}
+
+
+def lerobot(x):
+    columns = {"observation.state": x.obs, "action": x.action, "next.reward": x.reward}
+    counters = {"episode_index": np.full(len(x.obs), x.number), "frame_index": x.count}
+    return columns | counters | {"next.done": x.count >= len(x.obs) - 2, "timestamp": x.count / 10}
+
+
+def tf_agents(x):
+    columns = without(rlds(x), "is_first", "is_last", "is_terminal")
+    columns["action"] = pad_last(x.action, 3)  # an action that was never taken
+    return columns | {"step_type": pad_first(1 + x.end), "next_step_type": pad_last(1 + x.end)}
+
+
+class Form(NamedTuple):
+    """A way to write episodes.
+
+    `lacks` may list "outcomes" (the observation after an episode's last step), "terminations" and
+    "rewards". `needs` may list the arguments "layout" and "incomplete_steps", and "episodes" if the
+    rows cannot be read as flat arrays.
+    """
+
+    layout: str | None
+    write: Callable
+    lacks: str = ""
+    needs: str = ""
+
+
+FORMS = {
+    "plain": Form(None, lambda x: x.whole | {"terminated": x.terminal, "truncated": x.timeout}),
+    "D4RL": Form("d4rl", lambda x: x.whole | {"terminals": x.terminal, "timeouts": x.timeout}),
+    "D4RL, raw": Form(
+        "d4rl", lambda x: x.plain | {"terminals": x.terminal, "timeouts": x.timeout}, "outcomes"
+    ),
+    "IQL": Form("iql", lambda x: x.whole | {"masks": 1.0 - x.terminal, "dones_float": 1.0 * x.end}),
+    "RLPD": Form("iql", lambda x: x.whole | {"masks": 1.0 - x.terminal, "dones": x.end}),
+    "FQL": Form("iql", lambda x: x.whole | {"masks": 1.0 - x.terminal, "terminals": x.end}),
+    "OGBench, file": Form(
+        "ogbench",
+        lambda x: without(compact(x), "valids") | {"terminals": pad_first(x.end)},
         "terminations rewards",
     ),
-    "OGBench": (lambda x: without_rewards(x.whole) | {"terminals": x.end}, "terminations rewards"),
-    "OGBench, compact": (compact, "terminations rewards"),
-    "OGBench, compact with rewards": (
-        lambda x: compact(x) | {"rewards": pad_last(x.reward)},
-        "terminations",
+    "OGBench": Form(
+        "ogbench",
+        lambda x: without(x.whole, "rewards") | {"terminals": x.end},
+        "terminations rewards",
     ),
-    "OGBench, single task": (
-        lambda x: compact(x) | {"rewards": pad_last(x.reward), "masks": pad_last(1.0 - x.terminal)},
-        "",
-    ),
-    "Gymnasium": (
+    "OGBench, compact": Form("ogbench", compact, "terminations rewards"),
+    "OGBench, single task": Form(
+        "ogbench",
         lambda x: (
-            {"obs": x.obs, "action": x.action, "reward": x.reward, "next_obs": x.next_obs}
-            | {"terminated": x.terminal, "truncated": x.timeout}
+            compact(x) | {"rewards": pad_last(x.reward, -1), "masks": pad_last(1 - x.terminal)}
         ),
-        "",
     ),
-    "d3rlpy 1": (
+    "d3rlpy 1": Form(
+        "d3rlpy",
         lambda x: x.plain | {"terminals": x.terminal, "episode_terminals": x.end},
         "outcomes",
     ),
-    "Stable-Baselines3": (lambda x: x.whole | {"dones": x.end, "timeouts": x.timeout}, ""),
-    "Stable-Baselines": (
-        lambda x: {
-            "obs": x.obs,
-            "actions": x.action,
-            "rewards": x.reward,
-            "episode_starts": x.first,
-        },
-        "outcomes terminations",
+    "robomimic": Form(
+        "robomimic",
+        lambda x: x.whole | {"states": x.obs[:, None] * [1, 1], "dones": x.count % 2},
+        "terminations",
+        "layout episodes",
     ),
-    "LeRobot": (
-        lambda x: (
-            {"observation": x.obs, "action": x.action, "next.reward": x.reward}
-            | {"next.done": x.terminal, "episode_index": x.number + 0 * x.obs}
-            | {"frame_index": np.arange(len(x.obs))}
-        ),
+    "DreamerV1": Form("dreamerv2", exorl, needs="layout episodes"),
+    "DreamerV2": Form("dreamerv2", dreamer, needs="layout"),
+    "DreamerV3": Form("dreamerv3", dreamerv3, needs="layout"),
+    "V-D4RL": Form("dm_env", dm_env),
+    "TF-Agents": Form("dm_env", tf_agents),
+    "ExORL": Form("dm_env", exorl, needs="layout episodes"),
+    "TD-MPC2": Form("tdmpc2", tdmpc2, needs="layout"),
+    "RLDS": Form("rlds", rlds),
+    "Open X-Embodiment": Form(
+        "open_x",
+        lambda x: x.plain | {"is_first": x.first, "is_last": x.end, "is_terminal": x.terminal},
         "outcomes",
+        "layout incomplete_steps",
     ),
-    "dm_env": (dm_env, ""),
-    "TF-Agents": (
-        lambda x: (
-            {name: rlds(x)[name] for name in ("observation", "action", "reward", "discount")}
-            | {"step_type": pad_first(1 + x.end), "next_step_type": pad_last(1 + x.end)}
-        ),
-        "",
+    "LeRobot": Form("lerobot", lerobot, "outcomes terminations", "layout incomplete_steps"),
+    "Stable-Baselines3": Form("sb3", lambda x: x.whole | {"dones": x.end, "timeouts": x.timeout}),
+    "Stable-Baselines": Form(
+        None,
+        lambda x: x.plain | {"episode_starts": x.first},
+        "outcomes terminations",
+        "incomplete_steps",
     ),
-    "RLDS": (rlds, ""),
+    "TorchRL": Form("torchrl", torchrl, needs="layout"),
+    "RLlib": Form("rllib", rllib, needs="layout"),
 }
 
 
@@ -188,3 +242,19 @@ def joined(write, episodes):
 
 def expected_steps(lacks, episodes):
     return true_steps(episodes, "outcomes" not in lacks, "terminations" not in lacks)
+
+
+def advice(reader, data, **options):
+    """Returns the keyword arguments of each call that the reader's error suggests."""
+    with pytest.raises((TypeError, ValueError)) as raised:
+        reader(data, **options)
+    argument = r"(?:layout='\w+'|columns=\{.*?\}|incomplete_steps='\w+')"
+    calls = re.findall(rf"{argument}(?:, {argument})?", str(raised.value))
+    return [eval(f"dict({call})") for call in calls]
+
+
+def gives(expected, buffer):
+    try:
+        return read_back(buffer) == expected
+    except AssertionError:
+        return False

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import filling
-from tests.datasets.layouts import each_episode, joined, read_back, true_steps
+from jaxreplay.datasets import convert, table
+from tests.datasets.layouts import advice, each_episode, joined, read_back, true_steps
 
 EPISODES = [(2, "timeout"), (1, "terminal"), (3, "terminal"), (3, "timeout")]
 
@@ -34,7 +34,7 @@ def with_final_obs(x):
     ],
 )
 def test_each_episode_format_gives_the_expected_steps(write, outcomes, capacity):
-    options = {"capacity": capacity, "incomplete_steps": "warn" if outcomes else "drop"}
+    options = {"capacity": capacity, "incomplete_steps": "raise" if outcomes else "drop"}
     buffer = jrp.datasets.from_episodes(iter(each_episode(write, EPISODES)), **options)
     assert read_back(buffer) == true_steps(EPISODES, outcomes)
     assert buffer.capacity == (capacity or jrp.size(buffer))
@@ -53,20 +53,19 @@ def test_episodes_stay_separate_when_one_starts_where_the_last_ended():
 
 
 def test_episodes_are_not_kept_in_memory_when_capacity_is_given(monkeypatch):
-    monkeypatch.setattr(filling, "_CHUNK_ROWS", 8)
+    monkeypatch.setattr(table, "CHUNK_ROWS", 8)
     alive, alive_counts = weakref.WeakValueDictionary(), []
-    take_rows = filling.take_rows
+    take_rows = convert.take_rows
 
     def watched(tree, rows):
         part = take_rows(tree, rows)
         alive.update({id(leaf): leaf for leaf in jax.tree.leaves(part)})
         return part
 
-    monkeypatch.setattr("jaxreplay.datasets.steps.take_rows", watched)
+    monkeypatch.setattr(convert, "take_rows", watched)
 
     def episodes():
-        # Every episode reuses this array. At 1 KiB per observation, `init`'s default
-        # min_episode_length would be too large for these one-step episodes.
+        # Every episode reuses this array.
         obs = np.zeros((2, 1024), np.uint8)
         for number in range(200):
             obs[:] = [[number], [number + 1]]
@@ -105,16 +104,21 @@ def test_an_error_names_the_episode_and_the_column(change, error, message):
         jrp.datasets.from_episodes(episodes)
 
 
-def test_text_is_left_out_and_requesting_it_raises(capsys):
+def test_text_raises_unless_it_is_left_out(capsys):
     episode = {
-        "observation": {"x": [0.0, 1.0], "instruction": ["pick", "pick"]},
+        "observation": {"x": [0.0, 1.0], "mission": ["pick", "pick"]},
         "action": [0],
         "info": {"note": [b"a"], "height": [2.0]},
         "task": "pick",
     }
-    steps = jrp.peek(jrp.datasets.from_episodes([episode], extras=["info"])).data
+    options = {"extras": ["info"]}
+    for name in "observation/mission", "info/note":
+        options |= advice(jrp.datasets.from_episodes, [episode], **options)[0]
+        assert name in options["columns"]
+    steps = jrp.peek(jrp.datasets.from_episodes([episode], **options)).data
     assert (steps.obs.keys(), steps.extras["info"].keys()) == ({"x"}, {"height"})
-    assert "Left out: observation/instruction, info/note, task." in capsys.readouterr().err
+    assert "Left out: observation/mission, info/note, task." in capsys.readouterr().err
+    episode["observation"] = [0, 1]
     for options in ({"extras": ["info/note"]}, {"columns": {"task": "observations"}}):
         with pytest.raises(TypeError, match=r"'(info/note|task)' contains text"):
             jrp.datasets.from_episodes([episode], **options)
@@ -136,7 +140,7 @@ def test_numbered_columns_of_d3rlpy_2_are_read_as_episodes(tmp_path):
             file.update({f"observations_{k}_{j}": x.obs * (j + 1) for j in range(2)})
             file.update({f"actions_{k}": x.action, f"rewards_{k}": x.reward[:, None]})
             file[f"terminated_{k}"] = x.terminal[-1]
-    buffer = jrp.datasets.from_arrays(tmp_path / "data.h5", incomplete_steps="drop")
+    buffer = jrp.datasets.from_arrays(tmp_path / "data.h5")
     steps = jax.device_get(jrp.peek(buffer).data)
     fields = steps.obs["0"], steps.next_obs["1"] / 2, steps.terminated, steps.truncated
     assert [*zip(*fields, strict=True)] == true_steps(episodes, outcomes=False)

@@ -1,10 +1,12 @@
 import jax
 import numpy as np
 import pytest
+from flax import serialization
 from hypothesis import given, strategies as st
 
 import jaxreplay as jrp
-from jaxreplay.datasets import filling
+from jaxreplay.datasets import table
+from tests.datasets.layouts import without
 from tests.helpers import KEY, PLAIN
 
 EPISODES = st.lists(
@@ -36,10 +38,6 @@ def rows(buffer):
     return list(zip(steps.obs, steps.next_obs, steps.terminated, steps.truncated, strict=True))
 
 
-def without(data, *names):
-    return {key: value for key, value in data.items() if key not in names}
-
-
 @given(EPISODES, st.sampled_from([(), ("timeouts",), ("next_observations",)]))
 def test_stored_steps_match_the_episodes_even_if_a_column_is_missing(episodes, missing):
     expected = []
@@ -56,7 +54,7 @@ def test_stored_steps_match_the_episodes_even_if_a_column_is_missing(episodes, m
             steps[-1] = last - 1, last, False, True
         expected += steps
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(filling, "_CHUNK_ROWS", 4)
+        patch.setattr(table, "CHUNK_ROWS", 4)
         if expected:
             buffer = jrp.datasets.from_arrays(
                 without(flat(episodes), *missing), progress=False, incomplete_steps="drop"
@@ -105,6 +103,21 @@ def test_observation_memory_is_sized_from_the_episode_lengths():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)) < 1.05 * 1000 * 1024
 
 
+@pytest.mark.parametrize("resized", [False, True])
+def test_a_buffer_with_spare_capacity_fills_with_shorter_episodes(resized):
+    data = flat([(50, "terminal")] * 2)
+    buffer = jrp.datasets.from_arrays(data, capacity=None if resized else 200, progress=False)
+    buffer = jrp.resize(buffer, capacity=200) if resized else buffer
+    online = jrp.datasets.from_arrays(flat([(4, "terminal")] * 50), min_episode_length=None)
+    assert jrp.size(jrp.extend(buffer, jrp.peek(online).data)) == 200
+
+
+def test_a_buffer_that_reserved_less_opens_into_one_with_spare_capacity():
+    data, options = flat([(25, "terminal")] * 4), {"capacity": 200, "progress": False}
+    old, new = (jrp.datasets.from_arrays(data, min_episode_length=n, **options) for n in (33, None))
+    assert rows(serialization.from_bytes(new, serialization.to_bytes(old))) == rows(old)
+
+
 def test_a_dataset_that_does_not_fit_raises_unless_keep_newest_is_set():
     data = flat([(1, "terminal")] * 9 + [(8, "timeout"), (2, "terminal")])
     with pytest.raises(ValueError, match=r"19 transitions.*keep_newest"):
@@ -121,7 +134,7 @@ def test_a_dataset_that_does_not_fit_raises_unless_keep_newest_is_set():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda data: without(data, "rewards"), ValueError, "no 'rewards'"),
+        (lambda data: without(data, "rewards") | {"r": [1] * 3}, ValueError, "no 'rewards'"),
         (lambda data: data | {"actions": np.zeros(2)}, ValueError, r"'actions'\] has shape \(2,\)"),
         (lambda data: data | {"terminals": [0, 0.5, 1]}, ValueError, "only 0 and 1"),
         (lambda data: data | {"next_observations": np.zeros((3, 2))}, ValueError, "rows of"),

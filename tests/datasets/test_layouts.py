@@ -1,18 +1,23 @@
-"""Tests that each library's dataset layout loads correctly, or raises a helpful error."""
+"""Tests that each library's layout gives the episodes that were written, in every form of input."""
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given, settings, strategies as st
 
 import jaxreplay as jrp
-from jaxreplay.datasets import filling
+from jaxreplay.datasets import table
+from jaxreplay.datasets.layouts import LAYOUTS
 from tests.datasets import layouts
-from tests.datasets.layouts import FLAT, each_episode, expected_steps, joined, read_back, true_steps
+from tests.datasets.layouts import (
+    FORMS,
+    each_episode,
+    expected_steps,
+    joined,
+    read_back,
+    true_steps,
+)
 
-EPISODES = st.lists(
-    st.tuples(st.integers(1, 5), st.sampled_from(["terminal", "timeout"])), min_size=1, max_size=5
-).map(lambda episodes: [*episodes[:1], (5, "timeout"), *episodes[1:]])
 FIXED_EPISODES = [(2, "timeout"), (1, "terminal"), (3, "terminal"), (3, "timeout")]
 # All tests use the same buffer options, so that they share compiled programs.
 OPTIONS = {"capacity": 32, "min_episode_length": 1, "progress": False}
@@ -20,13 +25,43 @@ TWO_EPISODES = {"observations": [0, 1, 10, 11], "actions": [0] * 4, "rewards": [
 NEXT_OBS = {"next_observations": [1, 2, 11, 12]}
 
 
-@pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
-    monkeypatch.setattr(filling, "_CHUNK_ROWS", 4)
+def random_episodes(rng):
+    ends = rng.choice(["terminal", "timeout"], rng.integers(1, 5))
+    episodes = [(int(rng.integers(1, 6)), str(how)) for how in ends]
+    episodes.insert(rng.integers(len(episodes) + 1), (5, "timeout"))
+    return episodes
 
 
-def spaced(name):
-    return f" {name.replace('_', ' ').title()} "
+def saved(columns, path):
+    import h5py
+
+    if path.suffix == ".npz":
+        np.savez(path, **columns)
+        return path
+    with h5py.File(path, "w") as file:
+        for keys, column in jax.tree_util.tree_leaves_with_path(columns):
+            file["/".join(key.key for key in keys)] = column
+    return path
+
+
+def frame(columns):
+    return pd.DataFrame({name: [*column] for name, column in columns.items()})
+
+
+def inputs(form, episodes, folder):
+    """Yields `(reader, data)` for each way to pass the same rows."""
+    each, flat = each_episode(form.write, episodes), joined(form.write, episodes)
+    ways = [lambda x, _: x, lambda x, name: saved(x, folder / f"{name}.hdf5")]
+    if "next" not in flat:
+        ways += [lambda x, _: frame(x), lambda x, name: saved(x, folder / f"{name}.npz")]
+    for way in ways:
+        yield jrp.datasets.from_episodes, (way(x, number) for number, x in enumerate(each))
+        if "episodes" not in form.needs:
+            yield jrp.datasets.from_arrays, way(flat, "flat")
+
+
+def options_for(form):
+    return OPTIONS | {"incomplete_steps": "drop" if "incomplete_steps" in form.needs else "raise"}
 
 
 def read(data, **options):
@@ -37,43 +72,126 @@ def read(data, **options):
     return jax.tree.map(lambda leaf: leaf[batch.valid].tolist(), batch)
 
 
-@pytest.mark.parametrize("layout", FLAT)
-@settings(max_examples=12)
-@given(episodes=EPISODES, case=st.sampled_from([str.lower, str.upper, spaced]))
-def test_each_layout_loads_from_flat_arrays_and_from_episodes(layout, episodes, case):
-    write, lacks = FLAT[layout]
-    expected, summaries = expected_steps(lacks, episodes), []
+def test_every_layout_is_tested():
+    assert {form.layout for form in FORMS.values()} == {None, *LAYOUTS}
 
-    def renamed(episode):
-        return {case(name): column for name, column in write(episode).items()}
 
-    options = OPTIONS | {"report": summaries.append}
-    options["incomplete_steps"] = "drop" if "outcomes" in lacks else "warn"
-    for buffer in (
-        jrp.datasets.from_arrays(joined(renamed, episodes), **options),
-        jrp.datasets.from_episodes(iter(each_episode(renamed, episodes)), **options),
-    ):
-        assert read_back(buffer, "rewards" not in lacks) == expected
-        assert jrp.stats(buffer).breaks == 0
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("seed", range(4))
+def test_the_same_rows_give_the_episodes_that_were_written(name, seed, tmp_path, monkeypatch):
+    form, rng = FORMS[name], np.random.default_rng([seed, *name.encode()])
+    monkeypatch.setattr(table, "CHUNK_ROWS", [4, 32][seed % 2])
+    episodes, summaries = random_episodes(rng), []
+    expected = expected_steps(form.lacks, episodes)
+    options = options_for(form) | {"report": summaries.append}
+    for layout in {form.layout, form.layout if "layout" in form.needs else None}:
+        for reader, data in inputs(form, episodes, tmp_path):
+            buffer = reader(data, layout=layout, **options)
+            assert read_back(buffer, "rewards" not in form.lacks) == expected
+            assert jrp.stats(buffer).breaks == 0
+            assert jrp.episodes(buffer).whole.all()
     terminations, truncations = (sum(step[k] for step in expected) for k in (2, 3))
-    for summary in summaries:
-        assert (summary.terminations, summary.truncations) == (terminations, truncations)
-        assert (summary.episodes, summary.transitions) == (
-            terminations + truncations,
-            len(expected),
-        )
-        assert summary.dropped_rows == sum(steps for steps, _ in episodes) - len(expected)
+    counts = terminations + truncations, len(expected), terminations, truncations
+    assert {(x.episodes, x.transitions, x.terminations, x.truncations) for x in summaries} == {
+        counts
+    }
 
 
-@pytest.mark.parametrize("layout", FLAT)
-def test_passing_the_summarys_roles_as_columns_gives_the_same_steps(layout):
-    data, summaries = joined(FLAT[layout][0], FIXED_EPISODES), []
-    by_name = read(data, report=summaries.append)
-    numbered = {f"c{k}": name for k, name in enumerate(summaries[0].columns)}
-    columns = {new: summaries[0].columns[old] for new, old in numbered.items()}
-    given = read({new: data[old] for new, old in numbered.items()}, columns=columns)
-    assert (given.obs, given.next_obs) == (by_name.obs, by_name.next_obs)
-    assert (given.reward, given.discount) == (by_name.reward, by_name.discount)
+@pytest.mark.parametrize("name", ["plain", "D4RL", "RLPD", "Stable-Baselines3", "TorchRL", "RLlib"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_are_cut_anywhere_give_the_same_episodes(name, seed):
+    form, rng = FORMS[name], np.random.default_rng(seed)
+    flat = joined(form.write, episodes := random_episodes(rng))
+    cuts = [0, *np.sort(rng.integers(0, sum(steps for steps, _ in episodes), 4)), None]
+    parts = [jax.tree.map(lambda x, k=k: x[cuts[k] : cuts[k + 1]], flat) for k in range(5)]
+    buffer = jrp.datasets.from_episodes(parts, layout=form.layout, **OPTIONS)
+    assert read_back(buffer) == true_steps(episodes)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if "layout" in FORMS[name].needs])
+def test_without_its_layout_a_form_raises_and_the_advice_works(name):
+    form = FORMS[name]
+    episodes, expected = (
+        each_episode(form.write, FIXED_EPISODES),
+        expected_steps(form.lacks, FIXED_EPISODES),
+    )
+    advice = layouts.advice(jrp.datasets.from_episodes, episodes, **options_for(form))
+    results = {
+        str(each.get("layout", "columns" * ("columns" in each)))
+        for each in advice
+        if layouts.gives(expected, jrp.datasets.from_episodes(episodes, **options_for(form) | each))
+    }
+    assert {form.layout, "columns"} <= results
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if "layout" not in FORMS[name].needs])
+@pytest.mark.parametrize("case", [str.upper, lambda name: f" {name.replace('_', ' ').title()} "])
+def test_case_and_spacing_do_not_matter(name, case):
+    form = FORMS[name]
+    data = {case(x): column for x, column in joined(form.write, FIXED_EPISODES).items()}
+    buffer = jrp.datasets.from_arrays(data, **options_for(form))
+    assert read_back(buffer, "rewards" not in form.lacks) == expected_steps(
+        form.lacks, FIXED_EPISODES
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if "episodes" not in FORMS[name].needs])
+def test_the_summarys_roles_can_stand_in_for_the_layout(name):
+    form, summaries = FORMS[name], []
+    data, options = joined(form.write, FIXED_EPISODES), OPTIONS | {"incomplete_steps": "drop"}
+    jrp.datasets.from_arrays(data, layout=form.layout, report=summaries.append, **options)
+    columns = dict.fromkeys(summaries[0].left_out) | summaries[0].columns
+    buffer = jrp.datasets.from_arrays(data, columns=columns, **options)
+    assert read_back(buffer, "rewards" not in form.lacks) == expected_steps(
+        form.lacks, FIXED_EPISODES
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "named"),
+    [("DreamerV2", "dreamerv3"), ("DreamerV3", "dreamerv2")],
+)
+def test_a_wrong_layout_raises_and_names_the_right_one(written, named):
+    episodes = each_episode(FORMS[written].write, FIXED_EPISODES)
+    with pytest.raises(ValueError, match=f"would be lost.*layout='{FORMS[written].layout}'"):
+        jrp.datasets.from_episodes(episodes, layout=named, **OPTIONS)
+
+
+def test_columns_add_to_a_layout_or_override_it():
+    data = joined(FORMS["D4RL, raw"].write, FIXED_EPISODES) | {"goal": np.arange(9) % 2 + 50}
+    assert read(data, layout="d4rl", columns={"goal": "observations"}).obs.keys() == {
+        "goal",
+        "observations",
+    }
+    assert not any(
+        read(data, layout="d4rl", columns={"terminals": None, "timeouts": "ends"}).terminated
+    )
+    with pytest.raises(ValueError, match="layout must be one of d4rl, iql"):
+        read(data, layout="D4RL")
+
+
+@pytest.mark.parametrize("name", ["RLlib", "TorchRL"])
+def test_fragments_of_several_environments_are_joined(name):
+    def write(x):
+        ids = {"collector": {"traj_ids": np.full(len(x.obs), x.number)}}
+        return FORMS[name].write(x) | (ids if name == "TorchRL" else {})
+
+    episodes = [(3, "terminal"), (4, "timeout")]
+    each = each_episode(write, episodes)
+    batches = [
+        jax.tree.map(lambda a, b, rows=rows: np.concatenate([a[rows], b[rows]]), *each)
+        for rows in (slice(2), slice(2, 4))
+    ]
+    buffer = jrp.datasets.from_episodes(batches, layout=FORMS[name].layout, **OPTIONS)
+    assert read_back(buffer) == true_steps(episodes)
+
+
+@pytest.mark.parametrize("name", ["TD-MPC2", "TorchRL"])
+def test_a_leading_axis_of_episodes_or_environments_is_split(name):
+    episodes = [(3, "terminal"), (3, "timeout")]
+    data = jax.tree.map(lambda *x: np.stack(x), *each_episode(FORMS[name].write, episodes))
+    buffer = jrp.datasets.from_arrays(data, layout=FORMS[name].layout, **OPTIONS)
+    assert read_back(buffer) == true_steps(episodes)
 
 
 @pytest.mark.parametrize(
@@ -123,14 +241,12 @@ def test_rounding_errors_and_nans_do_not_end_an_episode():
     assert summaries[0].episodes == 2
 
 
-def test_a_done_flag_that_may_include_time_limits_warns_or_raises():
+def test_a_lone_done_flag_needs_a_role():
     episodes = [(25, "timeout"), (4, "terminal"), (25, "timeout"), (25, "timeout")]
     data = joined(lambda x: x.whole | {"done": x.end}, episodes)
-    with pytest.warns(UserWarning, match="max_episode_steps=25") as caught:
-        jrp.datasets.from_arrays(data)
-    assert caught[0].filename == __file__
-    with pytest.raises(ValueError, match=r"may include time limits.*'done': 'ends'"):
-        jrp.datasets.from_arrays(data, max_episode_steps=25)
+    for limit in None, 25:
+        advice = layouts.advice(jrp.datasets.from_arrays, data, max_episode_steps=limit)
+        assert advice == [{"columns": {"done": role}} for role in ("ends", "terminated")]
     buffer = jrp.datasets.from_arrays(data, max_episode_steps=25, columns={"done": "ends"})
     assert read_back(buffer) == true_steps(episodes)
     buffer = jrp.datasets.from_arrays(data, columns={"done": "terminated"})
@@ -178,11 +294,11 @@ def test_a_column_that_looks_like_a_boundary_raises_if_it_disagrees(name, agreei
     [
         ({}, "says where episodes end"),
         ({"timeouts": [0, 1, 0, 0], "d": [0, 0, 0, 1]}, r"no 'terminals'.*'d'"),
-        ({"terminals": [0, 1, 0, 1], "dones": [0, 0, 0, 1]}, "'terminals'.*'dones'.*row 1"),
-        ({"terminals": [0, 1, 0, 1], "discount": [1, 1, 1, 0]}, "'terminals'.*'discount'.*row 1"),
+        ({"terminals": [0, 1, 0, 1], "dones": [0, 0, 0, 1]}, "'dones'.*'terminals'.*row 1"),
+        ({"terminals": [0, 1, 0, 1], "discount": [1, 1, 1, 0]}, "'discount'.*'terminals'.*row 1"),
         (
             {"terminals": [0, 0, 0, 1], "timeouts": [0, 1, 0, 0], "masks": [1, 0, 1, 0]},
-            "'terminals'.*'masks'.*row 1",
+            "'terminals'.*'timeouts'.*row 1",
         ),
         ({"dones_float": [0, 0, 1, 0], "episode_starts": [1, 0, 1, 0]}, "disagree in row 2"),
         ({"terminals": [0, 1, 1, 1], "valids": [1, 1, 0, 0]}, "padding"),
@@ -233,32 +349,24 @@ def test_columns_with_the_same_role_become_a_dict():
 
 
 @pytest.mark.parametrize("write", [layouts.dreamer, layouts.exorl])
-def test_dreamer_episodes_raise_instead_of_being_read_as_rlds(write):
-    episodes = each_episode(write, FIXED_EPISODES)
-    with pytest.raises(ValueError, match=r"episode 0.*'action': 'previous_actions'"):
-        jrp.datasets.from_episodes(episodes, **OPTIONS)
-    for columns in (
-        {"action": "previous_actions", "reward": "previous_rewards"},
-        {"action": "previous_actions"},
-    ):
-        buffer = jrp.datasets.from_episodes(episodes, columns=columns, **OPTIONS)
-        assert read_back(buffer) == true_steps(FIXED_EPISODES)
+def test_previous_actions_imply_previous_rewards(write):
+    episodes, columns = each_episode(write, FIXED_EPISODES), {"action": "previous_actions"}
+    buffer = jrp.datasets.from_episodes(episodes, columns=columns, **OPTIONS)
+    assert read_back(buffer) == true_steps(FIXED_EPISODES)
 
 
 @pytest.mark.parametrize("write", [layouts.rlds, layouts.dm_env])
-def test_rewards_one_row_later_than_actions_need_explicit_roles(write):
+def test_rewards_one_row_later_than_actions_raise_and_the_advice_works(write):
     def mixed(x):
         return write(x) | {
             "action": layouts.pad_last(x.action),
             **{k: layouts.dreamer(x)[k] for k in ("reward", "discount")},
         }
 
-    columns = {"action": "actions", "reward": "previous_rewards"}
-    for rows in (slice(None), slice(-1)):  # The second slice stops in the middle of an episode.
-        with pytest.raises(ValueError, match=f"not clear which step.*columns={columns}"):
-            read({name: values[rows] for name, values in joined(mixed, FIXED_EPISODES).items()})
-    buffer = jrp.datasets.from_arrays(joined(mixed, FIXED_EPISODES), columns=columns, **OPTIONS)
-    assert read_back(buffer) == true_steps(FIXED_EPISODES)
+    data, expected = joined(mixed, FIXED_EPISODES), true_steps(FIXED_EPISODES)
+    advice = layouts.advice(jrp.datasets.from_arrays, data, **OPTIONS)
+    buffers = [jrp.datasets.from_arrays(data, **OPTIONS | each) for each in advice]
+    assert any(layouts.gives(expected, buffer) for buffer in buffers)
 
 
 def test_none_is_accepted_as_the_first_reward_and_discount_of_dm_env():
@@ -268,5 +376,5 @@ def test_none_is_accepted_as_the_first_reward_and_discount_of_dm_env():
 
 
 def test_a_mask_of_zero_within_an_episode_keeps_its_next_observation():
-    data = joined(FLAT["OGBench, single task"][0], [(3, "timeout")]) | {"masks": [1, 0, 1, 0]}
+    data = joined(FORMS["OGBench, single task"].write, [(3, "timeout")]) | {"masks": [1, 0, 1, 0]}
     assert (read(data).next_obs, read(data).discount) == ([1, 2, 3], [0.5, 0, 0.5])

@@ -1,13 +1,12 @@
 """Tests that a reader loses nothing in silence, and that following its advice works."""
 
-import ast
-import re
-
 import jax
 import numpy as np
 import pytest
 
 import jaxreplay as jrp
+from jaxreplay.datasets import table
+from tests.datasets import layouts
 
 DEMO = {"observation": [0, 1, 2], "action": [5, 6, 7], "reward": [0.0, 0.0, 1.0]}
 OPEN_X = DEMO | {"is_first": [1, 0, 0], "is_last": [0, 0, 1], "is_terminal": [0, 0, 1]}
@@ -25,36 +24,45 @@ def stored(data, **options):
     return jax.tree.map(lambda leaf: leaf[items.valid].tolist(), items.data)
 
 
-def advice(data, kind=ValueError, **options):
-    """Returns each `columns` argument that the reader's error or warning suggests."""
-    with pytest.warns(kind) if kind is UserWarning else pytest.raises(kind) as caught:
-        load(data, **options)
-    message = caught[0].message if kind is UserWarning else caught.value
-    return [*map(ast.literal_eval, re.findall(r"columns=(\{.*?\})", str(message)))]
+def advice(data, **options):
+    """Returns each `columns` argument that the reader's error suggests."""
+    return [x["columns"] for x in layouts.advice(load, data, **options) if "columns" in x]
 
 
-@pytest.mark.parametrize("data", [OPEN_X, [OPEN_X], [OPEN_X, OPEN_X | {"reward": [0.0] * 3}]])
-def test_open_x_embodiment_keeps_its_last_step(data):
-    steps = stored(data)
-    assert (steps.reward[:3], steps.action[-3:]) == ([0, 0, 1], [5, 6, 7])
-    assert steps.terminated[-3:] == [False, False, True]
+@pytest.fixture
+def _one_episode_decides(monkeypatch):
+    monkeypatch.setattr(table, "CHUNK_ROWS", 2)
 
 
-def test_a_layout_that_shows_only_in_a_later_episode_raises():
-    data = [OPEN_X | {"reward": [0.0] * 3}, OPEN_X]
-    (columns,) = advice(data)
-    assert stored(data, columns=columns).reward == [0, 0, 0, 0, 0, 1]
+@pytest.mark.parametrize("order", [1, -1])
+def test_open_x_embodiment_keeps_its_last_step(order):
+    steps = stored([OPEN_X, OPEN_X | {"reward": [0.0] * 3}][::order])
+    assert (sum(steps.reward), steps.action) == (1, [5, 6, 7] * 2)
+    assert steps.terminated == [False, False, True] * 2
+    assert stored(OPEN_X).reward == [0, 0, 1]
 
 
-def test_a_reward_in_a_final_row_warns_and_is_counted():
+@pytest.mark.usefixtures("_one_episode_decides")
+def test_a_later_episode_that_contradicts_the_first_raises():
+    data = [OPEN_X | {"reward": [1.0, 1.0, 0.0], "action": [5, 6, 0]}, OPEN_X]
+    with pytest.raises(ValueError, match=r"episode 1.*would be lost.*layout='open_x'"):
+        load(data)
+    assert stored(data, layout="open_x").reward == [1, 1, 0, 0, 0, 1]
+
+
+def test_a_reward_in_a_final_row_raises_and_is_counted():
     data, summaries = OPEN_X | {"reward": [1.0, 2.0, 3.0]}, []
-    (columns,) = advice(data, UserWarning)
-    assert stored(data, columns=columns).reward == [1, 2, 3]
-    assert stored(data, incomplete_steps="drop", report=summaries.append).reward == [1, 2]
-    assert summaries[0].dropped_rows == 1
+    results = {
+        each.get("layout"): stored(data, report=summaries.append, **each).reward
+        for each in layouts.advice(load, data)
+    }
+    assert results == {"rlds": [1, 2], "open_x": [1, 2, 3], None: [1, 2, 3]}
+    assert [summary.dropped_rows for summary in summaries] == [1, 0, 0]
+    with pytest.raises(ValueError, match="layout='open_x'"):
+        load(OPEN_X, layout="rlds")
 
 
-def test_only_layouts_that_keep_every_reward_are_advised():
+def test_only_columns_that_keep_every_reward_are_advised():
     data = {"obs": [0, 1, 2, 3], "action": [5, 6, 7, 0], "reward": [0, 1, 2, 3.0]}
     data |= {"is_last": [0, 0, 0, 1], "is_terminal": [0, 0, 0, 1]}
     read = [stored(data, columns=columns) for columns in advice(data)]
@@ -62,27 +70,107 @@ def test_only_layouts_that_keep_every_reward_are_advised():
     assert all(sum(steps.reward) == 6 for steps in read)
 
 
-def test_dropped_rewards_give_one_warning_that_either_argument_settles():
-    with pytest.warns(UserWarning, match="dropped 2 nonzero.*'terminate'.*'drop'") as caught:
-        load([DEMO, DEMO])
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
-    assert stored([DEMO], incomplete_steps="drop").reward == [0, 0]
-    kept = stored([DEMO], incomplete_steps="terminate")
-    assert (kept.reward, kept.terminated, kept.truncated) == ([0, 0, 1], [0, 0, 1], [0, 0, 0])
+@pytest.mark.parametrize(
+    "demo",
+    [DEMO, layouts.without(DEMO, "reward") | {"action": [5, 6, 0]}, DEMO | {"terminals": [0] * 3}],
+)
+def test_a_demonstrations_last_step_is_not_dropped_unasked(demo):
+    drop, terminate = layouts.advice(load, [demo])
+    assert stored([demo], **drop).action == [5, 6]
+    kept = stored([demo], **terminate)
+    assert (kept.action, kept.terminated, kept.truncated) == (demo["action"], [0, 0, 1], [0, 0, 0])
+
+
+def test_one_warning_can_be_asked_for():
+    with pytest.warns(UserWarning, match="reward in 2 rows") as caught:
+        load([DEMO, DEMO], incomplete_steps="warn")
+    assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(ValueError, match="incomplete_steps must be"):
         load([DEMO], incomplete_steps="keep")
 
 
-def test_a_first_reward_without_its_observation_warns():
-    data = [DEMO | {"reward": [4.0, 1.0, 2.0]}]
-    with pytest.warns(UserWarning, match="before an episode's first reward"):
-        load(data, columns={"action": "actions", "reward": "previous_rewards"})
+def test_a_first_reward_without_its_observation_raises():
+    data = [DEMO | {"action": [5, 6, 0], "reward": [4.0, 1.0, 2.0]}]
+    columns = {"action": "actions", "reward": "previous_rewards"}
+    (drop,) = layouts.advice(load, data, columns=columns)
+    assert stored(data, columns=columns, **drop).reward == [1, 2]
 
 
-def test_the_repeated_last_row_of_pusht_gives_no_warning():
-    data = DEMO | {"reward": [0.0, 1.0, 1.0], "next.done": [0, 1, 1], "episode_index": [0] * 3}
-    assert stored([data], columns={"next.done": None}).reward == [0, 1]
+@pytest.mark.parametrize("flag", [{}, {"terminated": [np.nan, 0, 0, 1]}])
+def test_the_padding_of_tdmpc2_is_not_read_as_a_step(flag):
+    data = [{"obs": [0, 1, 2, 3], "action": [np.nan, 5, 6, 7], "reward": [np.nan, 1, 2, 0]} | flag]
+    calls = layouts.advice(load, data, incomplete_steps="drop")
+    assert [*map(set, calls)] == [{"layout"}, {"columns"}]
+    for steps in (stored(data, **each) for each in calls):
+        assert (steps.action, steps.reward) == ([5, 6, 7], [1, 2, 0])
+        assert steps.terminated == [False, False, bool(flag)]
+
+
+@pytest.mark.parametrize("name", ["new_obs", "successor", "later/state2"])
+def test_next_observations_are_not_invented_while_a_column_could_have_them(name):
+    data = FOUR | {"terminated": [0] * 4, "truncated": [0, 0, 0, 1], name: [1, 2, 3, 4]}
+    columns = advice(data, incomplete_steps="drop")[0]
+    assert stored(data, columns=columns).next_obs == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("other", [{"r": [1, 2]}, {"info": {"env_reward": [1, 2]}}])
+def test_rewards_are_not_invented_while_a_column_could_have_them(other):
+    data = [{"obs": [0, 1, 2], "action": [0, 0]} | other]
+    assert [stored(data, columns=x).reward for x in advice(data)] == [[1, 2], [0, 0]]
+
+
+def test_two_columns_of_observations_need_a_choice():
+    data = [{"obs": [0, 1], "observation": [5, 6], "action": [0]}]
+    assert [stored(data, columns=x).obs for x in advice(data)] == [[0], [5]]
+
+
+def test_flat_data_with_no_end_raises():
+    data = {"observations": [0, 1, 2, 100, 101, 102], "actions": [0] * 6, "rewards": [0] * 6}
+    with pytest.raises(ValueError, match=r"No episode ends.*max_episode_steps.*from_episodes"):
+        load(data | {"terminals": [0] * 6})
+    assert stored(data | {"terminals": [0] * 6}, max_episode_steps=3).next_obs == [1, 2, 101, 102]
+
+
+def test_a_solved_step_of_ogbench_has_a_discount_of_zero_and_its_episode_goes_on():
+    data = FOUR | {"next_obs": [1, 2, 3, 4], "masks": [1, 0, 1, 1], "terminals": [0, 0, 0, 1]}
+    for steps in stored(data), stored([data], layout="ogbench"):
+        assert (steps.discount, steps.terminated) == ([1, 0, 1, 1], [0] * 4)
+        assert steps.truncated == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated"),
+    [
+        ({"terminated": [0, 0, 0, 0], "masks": [1, 0, 1, 0]}, [0, 1, 0, 1]),
+        ({"terminated": [0, 1, 0, 0], "masks": [1, 0, 1, 0]}, None),
+        ({"terminated": [0, 0, 0, 1], "masks": [1, 0, 1, 0]}, None),
+        ({"done": [0, 1, 0, 0], "truncated": [0, 1, 0, 1]}, [0, 1, 0, 0]),
+        ({"done": [0, 0, 0, 1], "truncated": [0, 1, 0, 1]}, [0, 0, 0, 1]),
+        ({"done": [0, 1, 0, 1], "truncated": [0, 1, 0, 0]}, [0, 0, 0, 1]),
+    ],
+)
+def test_flags_mean_the_same_in_flat_arrays_and_in_episodes(flags, terminated):
+    flat = FOUR | {"obs": [0, 1, 10, 11], "next_obs": [1, 2, 11, 12]} | flags
+    for data in flat, halves(flat):
+        if terminated is None:
+            with pytest.raises(ValueError, match="disagree"):
+                load(data)
+        else:
+            assert stored(data).terminated == terminated
+
+
+def test_each_camera_is_paired_with_its_own_next_observation():
+    left, right = np.arange(5), np.arange(5) + 10
+    data = {"left": left[:-1], "right": right[:-1], "action": [0] * 4, "terminated": [0, 0, 0, 1]}
+    for names in ("next_right", "next_left"), ("a", "b"):
+        following = dict(zip(names, (right[1:], left[1:]), strict=True))
+        columns = dict.fromkeys(["left", "right"], "observations")
+        columns |= dict.fromkeys(names, "next_observations")
+        if names == ("a", "b"):
+            with pytest.raises(ValueError, match="not clear which"):
+                load(data | following, columns=columns)
+        else:
+            assert stored(data | following, columns=columns).next_obs["left"] == [1, 2, 3, 4]
 
 
 def test_a_varying_discount_is_stored():
@@ -90,6 +178,12 @@ def test_a_varying_discount_is_stored():
     buffer = load(data)
     batch = jrp.transitions(buffer, jrp.peek(buffer).index, n_step=3, gamma=1)
     assert (batch.reward[0], batch.discount[0]) == (2.5, 0.5)
+    assert stored([data | {"discount": [1, 1, 1, 0]}, data]).discount == [1, 1, 1, 0, 1, 0.5, 1, 0]
+
+
+@pytest.mark.usefixtures("_one_episode_decides")
+def test_a_discount_that_varies_only_later_raises():
+    data = FOUR | {"next_obs": [1, 2, 3, 4], "discount": [1, 0.5, 1, 0]}
     later = [data | {"discount": [1, 1, 1, 0]}, data]
     (columns,) = advice(later)
     assert stored(later, columns=columns).discount == [1, 1, 1, 0, 1, 0.5, 1, 0]
@@ -100,9 +194,9 @@ def test_the_discounts_of_dm_env_belong_to_the_step_before():
     assert stored(data).discount == [0.5, 1]
 
 
-def test_a_constant_discount_warns():
+def test_a_constant_discount_raises():
     data = FOUR | {"discount": [0.5, 0.5, 0.5, 0]}
-    keep, ignore = advice(data, UserWarning)
+    keep, ignore = advice(data)
     assert stored(data, columns=keep).discount == [0.5, 0.5, 0.5, 0]
     assert stored(data, columns=ignore).discount is None
 
@@ -135,10 +229,10 @@ def test_parallel_environments_are_not_taken_for_agents():
 
 
 @pytest.mark.parametrize("flat", [True, False])
-def test_dones_at_equal_lengths_look_like_time_limits(flat):
+def test_a_lone_dones_raises(flat):
     data = [DEMO | {"next_obs": [1, 2, 3], "dones": [0, 0, 1]}] * 2
     data = {name: column * 2 for name, column in data[0].items()} if flat else data
-    limit, terminal = advice(data, UserWarning)
+    limit, terminal = advice(data)
     assert stored(data, columns=limit, max_episode_steps=3).truncated == [0, 0, 1] * 2
     assert stored(data, columns=terminal).terminated == [0, 0, 1] * 2
 
@@ -174,16 +268,16 @@ def test_an_episode_is_not_cut_where_only_a_file_ends(tmp_path):
     for number, half in enumerate(halves(flagged)):
         paths.append(tmp_path / f"{number}.npz")
         np.savez(paths[-1], **half)
-    assert stored(paths) == stored(flagged)
+    assert stored(paths) == stored(halves(flagged)) == stored(flagged)
 
 
 def test_files_are_not_joined_without_evidence():
     data = FOUR | {"next_obs": [1, 2, 3, 4]}
     restarted = halves(data | {"episode_index": [0] * 4, "frame_index": [0, 1, 0, 1]})
     assert stored(restarted).truncated == [0, 1, 0, 1]
-    unclear = halves(data | {"is_first": [1, 0, 0, 0]})
-    (columns,) = advice(unclear, UserWarning)
-    assert stored(unclear, columns=columns).truncated == [0, 1, 0, 1]
+    unclear = halves(FOUR | {"is_first": [1, 0, 0, 0]})
+    (columns,) = advice(unclear, incomplete_steps="drop")
+    assert stored(unclear, columns=columns, incomplete_steps="drop").obs == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import filling
+from jaxreplay.datasets import table
+from tests.datasets.layouts import advice
 from tests.helpers import filled, pick, step
 from tests.scripts import Setup, recorded, stack
 
@@ -18,7 +19,7 @@ FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(filling, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr(table, "CHUNK_ROWS", 7)
 
 
 @pytest.mark.filterwarnings("ignore:.*is set to None")
@@ -132,14 +133,17 @@ def write_dataset(**columns):
 
 
 @pytest.mark.filterwarnings("ignore:.*(is set to|env_spec is) None")
-def test_text_is_left_out_and_requesting_it_raises():
+def test_text_raises_unless_it_is_left_out():
     dataset, summaries = write_dataset(terminations=np.zeros(2, bool)), []
-    buffer = jrp.datasets.from_minari(dataset, extras=["height"], report=summaries.append)
+    (options,) = advice(jrp.datasets.from_minari, dataset)
+    buffer = jrp.datasets.from_minari(
+        dataset, extras=["height"], report=summaries.append, **options
+    )
     steps = jax.tree.map(np.ndarray.tolist, jax.device_get(jrp.peek(buffer).data))
     assert (steps.obs, steps.extras) == ({"x": [0, 1, 0, 1]}, {"height": [1, 2, 1, 2]})
     assert summaries == [jrp.datasets.Summary(2, 4, 1, left_out=("observations/mission",))]
     with pytest.raises(TypeError, match="'note' contains text"):
-        jrp.datasets.from_minari(dataset, extras=["note"])
+        jrp.datasets.from_minari(dataset, extras=["note"], **options)
 
 
 @pytest.mark.filterwarnings("ignore:.*(is set to|env_spec is) None")
@@ -155,7 +159,21 @@ def test_text_is_left_out_and_requesting_it_raises():
 def test_columns_of_unequal_length_raise_an_error_that_names_the_episode(columns):
     name = next(iter(columns.get("infos", columns)))
     with pytest.raises(ValueError, match=rf"In episode 1: data\['{name}'\].* has shape"):
-        jrp.datasets.from_minari(write_dataset(**columns), extras=["height"])
+        left_out = {"observations/mission": None}
+        jrp.datasets.from_minari(write_dataset(**columns), extras=["height"], columns=left_out)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("added", [10, 22, 26])
+def test_a_part_of_an_episode_does_not_become_a_whole_one(added, data_format):
+    t = np.arange(added)[:, None] + np.array([0, 100])
+    steps = jrp.Transition(t, t, 0 * t + 1, t % 10 == 9, t < 0, t + 1)
+    buffer = jrp.extend(jrp.init(step(0, 0), 40 if added == 26 else 8, num_envs=2), steps)
+    dataset = jrp.datasets.to_minari(buffer, "parts-v0", data_format=data_format)
+    back = jrp.datasets.from_minari(dataset, starts=jrp.Starts(episodes=True))
+    assert jrp.episodes(back).length.tolist() == jrp.episodes(buffer).length.tolist()
+    assert jrp.episodes(back).whole.tolist() == jrp.episodes(buffer).whole.tolist()
+    assert jrp.stats(back).starts == jrp.episodes(buffer).whole.sum()
 
 
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])

@@ -41,48 +41,43 @@ def test_every_recipe_has_a_test():
     assert {f"test_{re.sub('[- ]', '_', name.lower())}" for name in RECIPES} <= globals().keys()
 
 
-def test_robomimic():
+def test_a_file_of_robomimic_is_read_in_the_order_of_its_demonstrations():
     import h5py
 
     with h5py.File("low_dim.hdf5", "w") as file:
         file["mask/train"] = [b"demo_0"]
-        for x in each_episode(lambda x: x, EPISODES):
-            demo = file.create_group(f"data/demo_{x.number}")
-            demo.update(
-                actions=x.action[:, None], rewards=x.reward, states=np.ones((len(x.obs), 5))
-            )
-            demo.update({"obs/object": x.obs[:, None], "next_obs/object": x.next_obs[:, None]})
-            demo["dones"] = np.int64(x.obs >= x.obs[-2])
-    assert run("robomimic") == true_steps(EPISODES, terminations=False)
-
-
-def test_dreamer():
-    Path("train_eps").mkdir()
-    for number, episode in enumerate(each_episode(layouts.dreamer, EPISODES)):
-        image = episode.pop("observation").reshape(-1, 1, 1, 1).astype(np.uint16)
-        np.savez_compressed(f"train_eps/2024{number}-{len(image)}.npz", image=image, **episode)
-    assert run("Dreamer") == true_steps(EPISODES)
+        for number, x in enumerate(each_episode(layouts.FORMS["robomimic"].write, EPISODES * 3)):
+            file.create_group(f"data/demo_{number}").update(x)
+    buffer = jrp.datasets.from_arrays("low_dim.hdf5", layout="robomimic")
+    assert layouts.read_back(buffer) == true_steps(EPISODES * 3, terminations=False)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 50])
-def test_dreamerv3(size):
-    def write(x):
-        columns = layouts.dreamer(x) | {"action": layouts.pad_last(x.action)}
-        columns["image"] = columns.pop("observation")
-        return {name: column for name, column in columns.items() if name != "discount"}
-
+@pytest.mark.parametrize("unused_rows", [0, 2])
+def test_dreamer(size, unused_rows):
     Path("replay").mkdir()
-    data = layouts.joined(write, EPISODES)
+    data = layouts.joined(layouts.dreamerv3, EPISODES)
+    data["dyn/deter"] = np.ones((len(data["image"]), 4))
     # The files of two environments alternate, and each environment's come in a scrambled order.
     for env in "ab":
         for k, start in enumerate(range(0, len(data["image"]), size)):
-            chunk = {name: column[start : start + size] for name, column in data.items()}
-            name = f"20240101T{k * 7 % 10}F0-{env}{k}-{env}{k + 1}-{len(chunk['image'])}.npz"
-            np.savez(f"replay/{name}", **chunk)
-    assert run("DreamerV3") == true_steps(EPISODES) * 2
-    Path("replay").rename("train_eps")
-    with pytest.raises(ValueError, match=r"DreamerV3, pass columns=\{'action': 'actions'\}"):
-        run("Dreamer")
+            rows = np.arange(len(data["image"]))[start : start + size]
+            name = f"20240101T{k * 7 % 10}F0-{env}{k}-{env}{k + 1}-{len(rows)}.npz"
+            rows = np.append(rows, np.ones(unused_rows, int))
+            np.savez(f"replay/{name}", **{name: column[rows] for name, column in data.items()})
+    assert run("Dreamer") == true_steps(EPISODES) * 2
+    columns = {"image": "observations", "action": "actions", "reward": "previous_rewards"}
+    buffer = jrp.datasets.from_episodes(sorted(Path("replay").iterdir()), columns=columns)
+    assert layouts.read_back(buffer) == true_steps(EPISODES) * 2
+
+
+def test_a_recording_of_dreamerv3_may_begin_and_stop_within_an_episode():
+    data = layouts.joined(layouts.dreamerv3, EPISODES)
+    np.savez("20240101T0F0-a-b-13.npz", **{name: column[2:-2] for name, column in data.items()})
+    for read in jrp.datasets.from_episodes, jrp.host.Replay.from_episodes:
+        filled = read([*Path().glob("*.npz")], layout="dreamerv3", starts=jrp.Starts(episodes=True))
+        stats = filled.stats() if isinstance(filled, jrp.host.Replay) else jrp.stats(filled)
+        assert (stats.sizes.sum(), stats.starts) == (9, 2)
 
 
 def test_exorl():
@@ -97,14 +92,15 @@ def test_exorl():
     assert run("ExORL", env=env) == true_steps(EPISODES)
 
 
-def test_open_x_embodiment():
-    def write(x):
-        flags = {"is_first": x.first, "is_last": x.end, "is_terminal": x.terminal}
-        return x.plain | flags | {"discount": np.ones_like(x.obs)}
-
+@pytest.mark.parametrize("as_steps", [False, True])
+def test_rlds_and_open_x_embodiment(as_steps):
     episodes = [(4, "terminal"), (1, "terminal"), (3, "terminal")]
-    demos = each_episode(write, episodes)
-    assert run("Open X-Embodiment", demos=demos) == true_steps(episodes, outcomes=False)
+    demos = each_episode(layouts.FORMS["Open X-Embodiment"].write, episodes)
+    if as_steps:
+        rows = (zip(*demo.values(), strict=True) for demo in demos)
+        demos = [{"steps": [dict(zip(demos[0], x, strict=True)) for x in each]} for each in rows]
+    expected = true_steps(episodes, outcomes=False)
+    assert run("RLDS and Open X-Embodiment", demos=demos) == expected
 
 
 def test_stable_baselines3_with_dict_observations_and_box_actions():
@@ -116,11 +112,9 @@ def test_stable_baselines3_with_dict_observations_and_box_actions():
         **dict.fromkeys(["rewards", "dones", "timeouts"], np.zeros((2, 1))),
         action_space=types.SimpleNamespace(low=np.float32([-2, 0]), high=np.float32([2, 8])),
         pos=0,
-        n_envs=1,
-        size=lambda: 2,
+        full=True,
     )
-    exec(RECIPES["Stable-Baselines3"], given := {"old": old})
-    steps = jrp.peek(given["buffer"]).data
+    steps = jrp.peek(jrp.datasets.from_arrays(old, layout="sb3")).data
     assert (steps.action.tolist(), steps.next_obs["x"].tolist()) == ([[2, 0], [0, 6]], [[1], [2]])
 
 
@@ -145,17 +139,33 @@ def test_lerobot():
     Path("pusht/data/chunk-000").mkdir(parents=True)
     frames[0].to_parquet("pusht/data/chunk-000/file-000.parquet")
     pd.concat(frames[1:]).to_parquet("pusht/data/chunk-000/file-001.parquet")
-    with pytest.warns(UserWarning, match="dropped 4 nonzero rewards.*incomplete_steps"):
-        assert run("LeRobot") == true_steps(EPISODES, outcomes=False, terminations=False)
+    assert run("LeRobot") == true_steps(EPISODES, outcomes=False, terminations=False)
 
 
-@pytest.mark.parametrize("capacity", [9, 20])
+def test_a_feature_of_lerobot_with_two_axes_is_read():
+    import pandas as pd
+
+    columns = layouts.joined(layouts.lerobot, [(3, "timeout")])
+    grid = np.arange(18.0).reshape(3, 2, 3)
+    pd.DataFrame(columns | {"observation.grid": grid.tolist()}).to_parquet("file.parquet")
+    frame = pd.read_parquet("file.parquet")
+    buffer = jrp.datasets.from_arrays(frame, layout="lerobot", incomplete_steps="terminate")
+    np.testing.assert_array_equal(jrp.peek(buffer).data.obs["observation.grid"], grid)
+
+
+@pytest.mark.parametrize("capacity", [7, 20])
 def test_stable_baselines3(capacity):
-    stream = layouts.joined(layouts.FLAT["Stable-Baselines3"][0], EPISODES)
+    stream = layouts.joined(layouts.FORMS["Stable-Baselines3"].write, EPISODES)
     count, rings = len(stream["dones"]), {name: np.zeros((capacity, 2), "f") for name in stream}
     for t in range(count):
         for name, column in stream.items():
             rings[name][t % capacity] = column[t]
-    stored = min(count, capacity)
-    old = types.SimpleNamespace(**rings, pos=count % capacity, n_envs=2, size=lambda: stored)
-    assert run("Stable-Baselines3", old=old) == true_steps(EPISODES)[-stored:] * 2
+    for name in "observations", "next_observations", "actions":
+        rings[name] = rings[name][..., None].astype(np.int64)
+    old = types.SimpleNamespace(**rings, pos=count % capacity, full=count >= capacity)
+    expected = true_steps(EPISODES)[-capacity:] * 2
+    assert run("Stable-Baselines3", model=types.SimpleNamespace(replay_buffer=old)) == expected
+    steps = jrp.peek(jrp.datasets.from_arrays(old)).data
+    assert steps.action.shape == steps.obs.shape == steps.reward.shape
+    old.handle_timeout_termination = False
+    assert len(layouts.advice(jrp.datasets.from_arrays, old, layout="sb3")) == 2

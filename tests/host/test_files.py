@@ -135,11 +135,11 @@ def test_from_arrays_shows_progress_and_starts_a_rate_limit_in_balance(capsys):
 
 @pytest.mark.parametrize("container", [list, iter, None])
 def test_a_warning_counts_each_loss_once_and_points_at_the_caller(container):
-    demo = {"observations": [0, 1], "actions": [0, 0], "rewards": [0, 1], "timeouts": [0, 1]}
-    demo["terminals"] = [0, 0]
+    demo = {"observations": [0, 1], "actions": [0, 0], "rewards": [0, 1], "truncated": [0, 1]}
+    demo["terminated"] = [0, 0]
     read = Replay.from_episodes if container else Replay.from_arrays
-    with pytest.warns(UserWarning, match="dropped 1 nonzero reward") as caught:
-        read(container([demo]) if container else demo, progress=False)
+    with pytest.warns(UserWarning, match="dropped the action and the reward in 1 row") as caught:
+        read(container([demo]) if container else demo, progress=False, incomplete_steps="warn")
     assert [warning.filename for warning in caught] == [__file__]
 
 
@@ -151,7 +151,7 @@ def test_a_dataset_that_fails_leaves_no_files(tmp_path):
 
 @pytest.mark.slow
 def test_a_dataset_is_never_in_memory_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxreplay.datasets.filling._CHUNK_BYTES", 2**20)
+    monkeypatch.setattr("jaxreplay.datasets.table.CHUNK_BYTES", 2**20)
     tracemalloc.start()
     try:
         data = episodes(200, frame=(2**15,))

@@ -5,6 +5,8 @@ If the two differ, the environment was reset, even if neither `terminated` nor `
 
 import collections
 import math
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from jaxreplay.aliases import PyTree
 # XLA may compute the same observation twice, once as `next_obs` and once as `obs`, and round it
 # differently. Two float32 or float64 values therefore count as equal if they are at most this many
 # representable floats apart (ULPs, or units in the last place).
-ULPS = 4
+_ULPS = 4
 # Comparing many small arrays one by one is slow to compile. So small arrays of one dtype are
 # concatenated, if there are more than `_MAX_SEPARATE_LEAVES` of them. "Small" means at most
 # `_SMALL_LEAF_SIZE` elements.
@@ -54,26 +56,27 @@ def _differs(a: jax.Array, b: jax.Array, row_axes: int) -> jax.Array:
     """
     # The booleans are cast to integers as wide as the inputs, up to 32 bits. XLA uses a CPU's fast
     # vector instructions for the comparison only if those widths match.
-    differ = (~_same_values(a, b)).astype(f"uint{8 * min(a.dtype.itemsize, 4)}")
+    differ = (~same_values(a, b)).astype(f"uint{8 * min(a.dtype.itemsize, 4)}")
     return differ.max(range(row_axes, a.ndim), initial=0) > 0
 
 
-def _same_values(a: jax.Array, b: jax.Array) -> jax.Array:
+def same_values(a: Any, b: Any, xp: ModuleType = jnp) -> Any:
+    """Compares two arrays elementwise. With `xp=np`, it does so on the host."""
     if jnp.issubdtype(a.dtype, jnp.complexfloating):
-        return _same_values(a.real, b.real) & _same_values(a.imag, b.imag)
+        return same_values(a.real, b.real, xp) & same_values(a.imag, b.imag, xp)
     if not jnp.issubdtype(a.dtype, jnp.floating):
         return a == b
-    both_nan = jnp.isnan(a) & jnp.isnan(b)
+    both_nan = xp.isnan(a) & xp.isnan(b)
     if a.dtype.itemsize == 1:
         return both_nan | (a == b)
-    x, y = _ordinal(a), _ordinal(b)
+    x, y = _ordinal(a, xp), _ordinal(b, xp)
     if a.dtype.itemsize == 2:
         return both_nan | (x == y)
-    close = (x <= y + ULPS) & (y <= x + ULPS) & jnp.isfinite(a) & jnp.isfinite(b)
+    close = (x <= y + _ULPS) & (y <= x + _ULPS) & xp.isfinite(a) & xp.isfinite(b)
     return both_nan | (x == y) | close
 
 
-def _ordinal(value: jax.Array) -> jax.Array:
+def _ordinal(value: Any, xp: ModuleType) -> Any:
     """Maps floats to integers so that adjacent floats differ by 1, and both zeros map to 0."""
-    bits = jax.lax.bitcast_convert_type(value, jnp.dtype(f"int{8 * value.dtype.itemsize}"))
-    return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
+    bits = value.view(f"int{8 * value.dtype.itemsize}")
+    return xp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)

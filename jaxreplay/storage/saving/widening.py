@@ -4,6 +4,7 @@ Such a buffer has a longer circular array of observations. Observations that wra
 of the stored array must move, and so must the positions that the transitions record for them.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,11 @@ from jaxreplay.options import Prioritized
 from jaxreplay.storage.allocating import empty
 from jaxreplay.storage.layout import fingerprint
 from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.parts.observations import USUAL_EPISODE_LENGTH, readable_slots_for
+from jaxreplay.storage.parts.observations import (
+    USUAL_EPISODE_LENGTH,
+    min_episode_length_for,
+    readable_slots_for,
+)
 from jaxreplay.storage.store import Buffer, Store
 
 
@@ -54,22 +59,30 @@ class Widening(NamedTuple):
 
 
 def find_widening(state: Mapping[str, Any], like: Store) -> Widening | None:
-    """Returns a `Widening` if `state` matches `like` except for a `min_episode_length` of 16."""
-    if not isinstance(like, Buffer) or (extra := _extra_slots(like, USUAL_EPISODE_LENGTH)) <= 0:
+    """Returns a `Widening` if `state` matches `like` except for a larger `min_episode_length`."""
+    if not isinstance(like, Buffer):
         return None
-    own = Metadata(like)
-    shape = (
-        own.spec,
-        like.num_envs,
-        own.capacity_per_env,
-        Prioritized() if own.prioritized else None,
-    )
-    options = USUAL_EPISODE_LENGTH, own.frame_stack, own.starts, own.differentiable
-    earlier = jax.eval_shape(lambda: empty(Buffer, *shape, None, *options))
-    if fingerprint.read(earlier._layout) != fingerprint.read(look_up(state, ("_layout",))):
-        return None
-    newest = look_up_array(state, ("_observations", "newest_slot"), like._observations.newest_slot)
-    return Widening(extra, np.asarray(newest).reshape(-1, 1))
+    own, observations = Metadata(like), like._observations
+    # The saved value is not recorded. It is either the earlier default, or it follows from the
+    # length of the saved arrays, unless they are packed for a TPU.
+    lengths = [USUAL_EPISODE_LENGTH]
+    for array in jax.tree.leaves(look_up(state, ("_observations", "frames", "items")))[:1]:
+        slots = array.shape[len(own.vmapped_shape)] // like._streams.num_envs - 1
+        readable = observations.readable + slots - observations.slots
+        lengths.append(min_episode_length_for(own.capacity_per_env, readable))
+    priority = Prioritized() if own.prioritized else None
+    for length in lengths:
+        shape = own.spec, like.num_envs, own.capacity_per_env, priority, None, length
+        make = functools.partial(
+            empty, Buffer, *shape, own.frame_stack, own.starts, own.differentiable
+        )
+        saved, earlier = look_up(state, ("_layout",)), jax.eval_shape(make)._layout
+        if _extra_slots(like, length) > 0 and fingerprint.read(saved) == fingerprint.read(earlier):
+            newest = look_up_array(
+                state, ("_observations", "newest_slot"), observations.newest_slot
+            )
+            return Widening(_extra_slots(like, length), np.asarray(newest).reshape(-1, 1))
+    return None
 
 
 def _extra_slots(buffer: Buffer, min_episode_length: int) -> int:

@@ -1,0 +1,222 @@
+"""The names that datasets give their columns, and the table of libraries' layouts.
+
+A *role* says what a column contains, such as "observations" or "truncated". Most names have one
+role in every library. A *layout* gives the roles of the other names, for one library.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+# Each standard name, with the spellings that are recognized for it. A standard name is also a role,
+# except for "terminals" and "dones", which mean different things in different libraries.
+NAMES = {
+    "observations": "observations observation obs",
+    "next_observations": "next_observations next_observation next_obs",
+    "actions": "actions action acts",
+    "rewards": "rewards reward rews next.reward",
+    "previous_actions": "",
+    "previous_rewards": "",
+    "terminated": "terminated terminations termination",
+    "truncated": "truncated truncations truncation timeouts timeout",
+    "ends": "episode_terminals dones_float",
+    "masks": "masks not_dones not_done",
+    "discounts": "discounts discount",
+    "step_discounts": "",
+    "step_index": "",
+    "starts": "episode_starts episode_start is_first",
+    "episode_index": "episode_index episode_ids episode_id",
+    "is_last": "is_last",
+    "is_terminal": "is_terminal",
+    "step_type": "step_type step_types",
+    "valids": "valids",
+    "terminals": "terminals terminal",
+    "dones": "dones done next.done",
+}
+ROLES, DATA_ROLES = tuple(NAMES)[:-2], tuple(NAMES)[:6]
+
+Meanings = Mapping[str, str]  # from standard names to roles
+
+_NEXT = {"actions": "actions", "rewards": "rewards"}
+_PREVIOUS = {"actions": "previous_actions", "rewards": "previous_rewards"}
+_MIXED = {"actions": "actions", "rewards": "previous_rewards"}
+_IN_FINAL_ROW = {"is_last": "is_last", "is_terminal": "is_terminal"}
+_IN_LAST_STEP = {"is_last": "ends", "is_terminal": "terminated"}
+# The columns whose names leave a doubt, with every way in which such a dataset can be read.
+DOUBTS: dict[str, list[Meanings]] = {
+    "terminals": [{"terminals": "terminated"}, {"terminals": "ends"}],
+    "dones": [{"dones": "terminated"}, {"dones": "ends"}],
+    "is_last|is_terminal": [_IN_LAST_STEP, _IN_FINAL_ROW, _IN_FINAL_ROW | _MIXED],
+    "step_type": [_PREVIOUS, _NEXT, _MIXED],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """One form in which a library writes its data.
+
+    Attributes:
+        needs: The columns by which the form is recognized. "a|b" stands for either column.
+        meanings: The roles of the standard names that other libraries use differently.
+        lacks: The columns that rule this form out, unless the user names the layout.
+        columns: The roles of the library's own names, which may be glob patterns. The first match
+            counts, and None leaves a column out.
+        padding: What fills a row in which no action or reward belongs.
+        drops_incomplete: Whether the library's own loader leaves out a step whose next observation
+            was not recorded.
+        assumed: Whether data that fits this form alone is read without `layout=`.
+        ends_with_reward: Whether the form is recognized only if each episode's first step has no
+            reward and its last row has an action and a reward.
+        next_group: The name of a dict that has the next value of each observation.
+        interleaved: Whether the fragments of several episodes may alternate.
+        keeps_axis: Whether a discrete action or observation has an axis of length 1 to remove.
+    """
+
+    needs: str
+    meanings: Meanings = dataclasses.field(default_factory=dict)
+    lacks: str = ""
+    columns: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    padding: Literal["zeros", "nans", "anything"] = "zeros"
+    drops_incomplete: bool = False
+    assumed: bool = True
+    ends_with_reward: bool = False
+    next_group: str | None = None
+    interleaved: bool = False
+    keeps_axis: bool = False
+
+    def fits(self, present: Collection[str]) -> bool:
+        return has(present, self.needs) and not any(has(present, x) for x in self.lacks.split())
+
+
+_D4RL, _ENDS = {"terminals": "terminated", "dones": "ends"}, {"terminals": "ends", "dones": "ends"}
+_NOT_D4RL, _NOT_OGBENCH = "masks valids terminated", "rewards truncated ends dones masks"
+_DREAMER_COLUMNS = {
+    **dict.fromkeys(["log_*", "log/*", "logprob", "id", "stepid", "reset", "consec"]),
+    **dict.fromkeys(["deter", "stoch", "dyn/*", "enc/*", "dec/*"]),  # the agent's latent state
+    "*": "observations",
+}
+_TORCHRL_COLUMNS = {
+    # Outside of "next", the reward and the flags are those of the step before.
+    **dict.fromkeys(["reward", "done", "terminated", "truncated", "is_init", "step_count"]),
+    **dict.fromkeys(["episode_reward", "info", "mask", "collector/mask"]),
+    "next/reward": "rewards",
+    "next/done": "dones",
+    "next/terminated": "terminated",
+    "next/truncated": "truncated",
+    "collector/traj_ids": "episode_index",
+    "*": "observations",
+}
+_RLLIB_COLUMNS = {
+    "new_obs": "next_observations",
+    "terminateds": "terminated",
+    "truncateds": "truncated",
+    "eps_id": "episode_index",
+}
+_LEROBOT_COLUMNS = {"observation.*": "observations", "next.done": None}
+_dreamer = functools.partial(Form, columns=_DREAMER_COLUMNS, assumed=False)
+
+LAYOUTS: dict[str, list[Form]] = {
+    "d4rl": [
+        Form("terminals timeouts|timeout", _D4RL, _NOT_D4RL, drops_incomplete=True),
+        Form("terminals rewards", _D4RL, f"{_NOT_D4RL} truncated", drops_incomplete=True),
+        Form("terminals truncated", _D4RL, _NOT_D4RL),
+    ],
+    "iql": [
+        Form("terminals masks|terminated", _ENDS),
+        Form("dones masks|terminated|discounts", {"dones": "ends"}),
+    ],
+    "ogbench": [
+        Form("terminals valids", _ENDS, padding="anything"),
+        Form("terminals next_observations", _ENDS, _NOT_OGBENCH),
+        Form("terminals", {"terminals": "is_last"}, f"{_NOT_OGBENCH} valids", padding="anything"),
+    ],
+    "d3rlpy": [Form("terminals episode_terminals", _D4RL, _NOT_D4RL, drops_incomplete=True)],
+    # "dones" is set in every step in which the task is solved, and the episode goes on.
+    "robomimic": [Form("states dones", columns={"dones": None}, assumed=False)],
+    "dreamerv2": [
+        _dreamer("is_last|is_terminal", {**_PREVIOUS, **_IN_FINAL_ROW, "dones": "ends"}),
+        _dreamer("discounts", {**_PREVIOUS, "dones": "ends"}, "terminated step_type"),  # DreamerV1
+    ],
+    "dreamerv3": [
+        _dreamer("is_last|is_terminal", _MIXED | _IN_FINAL_ROW, "discounts", drops_incomplete=True)
+    ],
+    "dm_env": [
+        Form("step_type", _PREVIOUS, "next_step_type"),  # V-D4RL
+        Form("step_type next_step_type", _NEXT, padding="anything"),  # TF-Agents
+        Form("discounts", _PREVIOUS, "terminated step_type", assumed=False),  # DrQ-v2 and ExORL
+    ],
+    "tdmpc2": [Form("actions rewards", _PREVIOUS, padding="nans", assumed=False)],
+    "rlds": [Form("is_last", _NEXT | _IN_FINAL_ROW)],
+    "open_x": [Form("is_last", _NEXT | _IN_LAST_STEP, ends_with_reward=True)],
+    "lerobot": [Form("episode_index frame_index", columns=_LEROBOT_COLUMNS, assumed=False)],
+    "sb3": [
+        Form("dones timeouts", {"dones": "ends"}, keeps_axis=True),
+        Form("dones truncated", {"dones": "ends"}),
+    ],
+    "torchrl": [
+        Form(
+            "next",
+            {"dones": "ends"},
+            columns=_TORCHRL_COLUMNS,
+            assumed=False,
+            next_group="next",
+            interleaved=True,
+        )
+    ],
+    "rllib": [
+        Form(
+            "new_obs|terminateds",
+            {"dones": "ends"},
+            columns=_RLLIB_COLUMNS,
+            assumed=False,
+            interleaved=True,
+        )
+    ],
+}
+
+
+@functools.lru_cache(1024)
+def normalized(name: str) -> str:
+    """Removes case and separators, so that "Next Obs" equals "next_obs"."""
+    return re.sub(r"[\s_.-]", "", name.lower())
+
+
+_STANDARD_NAMES = {normalized(x): name for name, each in NAMES.items() for x in each.split()}
+
+
+def standard_name(name: str) -> str | None:
+    """Returns the key of `NAMES` for a column, such as "observations" for "Obs", or None."""
+    return _STANDARD_NAMES.get(normalized(name))
+
+
+def has(present: Collection[str], columns: str) -> bool:
+    """Returns whether a dataset has `columns`, as `Form.needs` lists them.
+
+    `present` has the `normalized` form of each column's own name and of its standard name.
+    """
+    return all(any(normalized(x) in present for x in each.split("|")) for each in columns.split())
+
+
+_EPISODE = "(^|[_.])(episode|ep|traj|trajectory|demo|rollout)s?"
+# Patterns for other names that seem to be about episode ends, with the roles that they suggest.
+_LOOKALIKES = {
+    rf"{_EPISODE}(_?(ids?|idx|index|num|number|no))?$": "episode_index",
+    r"^(env|worker|actor)_?(ids?|idx|index)$": "episode_index",
+    r"^((episode|ep|time|env)_?)?steps?(_?(count|ids?|idx|index))?$|^t$|frame_index": "step_index",
+    rf"{_EPISODE}_?(lengths?|lens?|offsets|indices|boundaries)|^indices$": "offsets",
+    r"trunc|timed?_?out|time_?limit": "truncated",
+    r"mask|valids?($|_)|discount|alive|continu|not_?(done|term)|non_?term": "masks",
+    r"termin": "terminated",
+    r"reset": "starts ends",
+    r"first|start|begin|new_ep": "starts",
+    r"done|game_?over|finish|(^|[_.]|episode)(end|ends|ended|last|final|boundary)($|_)": "ends",
+}
+
+
+@functools.lru_cache(1024)
+def looks_like(path: str) -> str:
+    """Returns the roles that a name suggests, such as "truncated" for "infos/was_truncated"."""
+    name = re.sub(r"[\s-]+", "_", path.rpartition("/")[2].strip().lower())
+    return next((roles for pattern, roles in _LOOKALIKES.items() if re.search(pattern, name)), "")
