@@ -47,7 +47,7 @@ def names_present(names: Collection[str], roles: Given, columns: Given) -> set[s
     present = [x for x in names if not standard_name(x) and x not in columns]
     for name, role in roles.items():
         if role and (standard := standard_name(name)) in ("terminals", "dones"):
-            present.append(str(standard))
+            present += [str(standard), name]
         elif role:
             present += [role.removeprefix("previous_").replace("step_disc", "disc")]
             present += [name] * (name not in columns)
@@ -79,8 +79,8 @@ def choose_columns(
 ) -> Given:
     """Returns the user's role, or else the standard name, of each column that is known.
 
-    If the layout `is_named`, the user's observations and actions add to those of `form`. Otherwise
-    they replace the columns that would have been recognized.
+    The user's columns replace those that would have had the same role. Only if the layout
+    `is_named`, and it names its observations too, do the user's observations add to them.
     """
     taken = {role.removeprefix("previous_") for role in columns.values() if role in DATA_ROLES}
     known = {name: standard for name in source if (standard := standard_name(name))}
@@ -95,7 +95,9 @@ def choose_columns(
         own = dict.fromkeys(names, role) | own
     roles = dict(columns)
     for name, role in sorted((known | own).items(), key=lambda x: [*NAMES, None].index(x[1])):
-        if name in roles or (role in taken and (role == "rewards" or not is_named)):
+        is_parent = any(x.startswith(f"{name}/") and columns[x] == role for x in columns)
+        adds = is_named and str(role).endswith("observations") and "*" not in form.columns
+        if name in roles or (role in taken and (is_parent or not adds)):
             continue
         other = next((x for x in roles if roles[x] == role and x not in {*columns, *own}), None)
         if role in DATA_ROLES and other and name not in own:

@@ -186,6 +186,8 @@ def _checked_chunks(parts: Iterable[Part], summaries: list[Summary]) -> Iterator
 
 def _check_same_shapes(steps: Transition, first: Transition) -> None:
     """Integers may follow floats, but not the reverse, because `first` gives the stored dtypes."""
+    if (steps.discount is None) != (first.discount is None):
+        raise ValueError("Only some episodes have discounts. Give them for every episode or none.")
     check_structure("data", steps, "the first episode", first)
     for number, (leaf, like) in enumerate(zip(*map(jax.tree.leaves, (steps, first)), strict=True)):
         fits = leaf.dtype == like.dtype or (kind_of(leaf.dtype) or 0) <= (kind_of(like.dtype) or 0)

@@ -90,8 +90,9 @@ class Form:
         return has(present, self.needs) and not any(has(present, x) for x in self.lacks.split())
 
 
-_D4RL, _ENDS = {"terminals": "terminated", "dones": "ends"}, {"terminals": "ends", "dones": "ends"}
-_NOT_D4RL, _NOT_OGBENCH = "masks valids terminated", "rewards truncated ends dones masks"
+_D4RL = {"terminals": "terminated", "dones": "ends", **_IN_LAST_STEP}
+_ENDS = {"terminals": "ends", "dones": "ends"}
+_NOT_D4RL, _NOT_OGBENCH = "masks valids terminated", "rewards truncated ends dones masks terminal"
 _DREAMER_COLUMNS = {
     **dict.fromkeys(["log_*", "log/*", "logprob", "id", "stepid", "reset", "consec"]),
     **dict.fromkeys(["deter", "stoch", "dyn/*", "enc/*", "dec/*"]),  # the agent's latent state
@@ -119,9 +120,14 @@ _dreamer = functools.partial(Form, columns=_DREAMER_COLUMNS, assumed=False)
 
 LAYOUTS: dict[str, list[Form]] = {
     "d4rl": [
-        Form("terminals timeouts|timeout", _D4RL, _NOT_D4RL, drops_incomplete=True),
-        Form("terminals rewards", _D4RL, f"{_NOT_D4RL} truncated", drops_incomplete=True),
-        Form("terminals truncated", _D4RL, _NOT_D4RL),
+        Form("terminals timeouts|timeout", _D4RL, "valids terminated", drops_incomplete=True),
+        Form(
+            "terminals rewards",
+            _D4RL,
+            f"{_NOT_D4RL} truncated dones is_last",
+            drops_incomplete=True,
+        ),
+        Form("terminals truncated|dones|is_last", _D4RL, _NOT_D4RL),
     ],
     "iql": [
         Form("terminals masks|terminated", _ENDS),
@@ -207,6 +213,7 @@ _LOOKALIKES = {
     r"^((episode|ep|time|env)_?)?steps?(_?(count|ids?|idx|index))?$|^t$|frame_index": "step_index",
     rf"{_EPISODE}_?(lengths?|lens?|offsets|indices|boundaries)|^indices$": "offsets",
     r"trunc|timed?_?out|time_?limit": "truncated",
+    r"(^|_)discounts?(_factors?)?$": "step_discounts",
     r"mask|valids?($|_)|discount|alive|continu|not_?(done|term)|non_?term": "masks",
     r"termin": "terminated",
     r"reset": "starts ends",

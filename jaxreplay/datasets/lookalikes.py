@@ -23,7 +23,9 @@ def check_lookalikes(
         if name in roles or (values.dtype.kind not in "biuf" and suggested != ["episode_index"]):
             continue
         if name in table.offsets:
-            if suggested[0] in ("masks", "step_index") or _offsets_agree(values, found):
+            if suggested[0] in ("masks", "step_discounts", "step_index") or _offsets_agree(
+                values, found
+            ):
                 continue
             remedy = "split the arrays where it says, and pass them to from_episodes"
         else:
@@ -67,6 +69,8 @@ def _contradictions(role: str, values: np.ndarray, table: Table, found: Boundari
         is_even = (rises[within] == 1).any() or 2 * skips.sum() < within.sum()
         counts_steps = is_even and (values % 1 == 0).all() and "next_observations" not in table.data
         return within & (rises < 0) | skips & counts_steps
+    if role == "step_discounts":
+        return (values != 1) & (values == values) & ~found.terminated & ~found.is_final_row
     if role == "offsets" or not np.isin(values, (0, 1)).all():
         return np.zeros(table.rows, bool)
     if role == "masks":

@@ -17,7 +17,8 @@ from jaxreplay.datasets.table import Table
 class Losses(NamedTuple):
     incomplete: Flags  # steps of which one observation was not recorded
     padding: Flags  # rows that should have only padding, but have an action or a reward
-    misplaced: bool  # whether such a column has its padding at the other end of the episodes
+    # Whether those values suggest another layout. No library pads a first reward with a number.
+    misplaced: bool
 
 
 def find_losses(table: Table, roles: Roles, found: Boundaries) -> Losses:
@@ -33,7 +34,8 @@ def find_losses(table: Table, roles: Roles, found: Boundaries) -> Losses:
         incomplete |= has_value(column, found.headless if is_previous else found.unfinished)
         if (filled := has_value(column, padded)).any():
             padding |= filled
-            misplaced |= bool(other.any() and not has_value(column, other).any())
+            is_blank_opposite = other.any() and not has_value(column, other).any()
+            misplaced |= bool(is_blank_opposite or (is_previous and role == "rewards"))
     return Losses(incomplete, padding, misplaced)
 
 
@@ -46,11 +48,10 @@ def unexpected(
         incomplete = incomplete & ~found.unfinished
     if any(form.drops_incomplete for form in forms):
         # An episode that ends with no flag may be a demonstration that only shares the names.
-        is_unsure = table.source.kind == "episode" and not is_named
-        incomplete = incomplete & found.lacks_next_obs & ~found.flagged & is_unsure
+        is_unsure = found.lacks_next_obs & ~found.flagged & ~found.unfinished
+        incomplete = incomplete & is_unsure & (not is_named)
     is_free = any(form.padding == "anything" for form in forms) or "valids" in table.roles.values()
-    is_trusted = is_named and not (misplaced and forms[0].padding == "zeros")
-    return Losses(incomplete, padding & (not is_free and not is_trusted), misplaced)
+    return Losses(incomplete, padding & (not is_free and (misplaced or not is_named)), misplaced)
 
 
 def is_padded_as(form: Form, table: Table, roles: Roles, found: Boundaries) -> bool:

@@ -44,11 +44,12 @@ _BESIDE_DONES = "terminated|truncated|masks|discounts|terminals|is_terminal"
 _DESCRIPTIONS = {
     "terminated": "is set only at terminations",
     "ends": "is set in every episode's last step",
-    "is_last": "is set in a row that has only the final observation",
-    "actions": "was chosen from its row's observation",
-    "rewards": "is for the step from its row's observation",
-    "previous_actions": "led to its row's observation",
-    "previous_rewards": "is for the step to its row's observation",
+    "is_last": "is set in an extra row after the last step",
+    "is_terminal": "is set in an extra row after a termination",
+    "actions": "is taken after the observation in its row",
+    "rewards": "is received after the observation in its row",
+    "previous_actions": "is taken before the observation in its row",
+    "previous_rewards": "is received together with the observation in its row",
 }
 
 
@@ -75,7 +76,7 @@ class Schema:
         if max_episode_steps is not None:
             max_episode_steps = scalars.whole_number("max_episode_steps", max_episode_steps)
         self.layout, self._columns = layout, naming.check_columns(columns)
-        self._extras = [extras] if isinstance(extras, str) else [*extras]
+        self._extras = [extras] if isinstance(extras, str) else [*(extras or ())]
         self._limit, self._incomplete_steps = max_episode_steps, incomplete_steps
         self._form, self._readings = _NO_LAYOUT, list[_Reading]()
         self._chosen: dict[tuple[str, ...], Given] = {}  # keyed by all of a source's names
@@ -135,8 +136,9 @@ class Schema:
             if is_new := (paths := tuple(paths_in(source.columns))) not in self._chosen:
                 self._chosen[paths] = self._choose_columns(source)
             table = read_table(source, self._chosen[paths], self._columns, self._extras)
-            if is_new:
+            if is_new or not self._readings:
                 check_unread(table, source.columns, self._chosen[paths], self._columns)
+            if is_new:
                 self._present |= names_present(source.columns, table.roles, self._columns)
             return table
 
@@ -145,6 +147,10 @@ class Schema:
             known = {x: role for x in source.columns if (role := standard_name(x))}
             self.layout = layout
             self._form = naming.form_of(layout, names_present(source.columns, known, {}))
+            # Actions or rewards under another name are still in the rows where the layout has them.
+            for name, role in self._columns.items():
+                if role in ("actions", "rewards") and standard_name(name) != role:
+                    self._columns[name] = self._form.meanings.get(role, role)
         options = self._columns, self._extras
         chosen = naming.choose_columns(source.columns, self._form, *options, bool(self.layout))
         if not self.layout:
@@ -153,7 +159,7 @@ class Schema:
 
     def _check_no_layout_differs(self, source: Source, chosen: Given) -> None:
         """Raises ValueError if a layout that fits the names would read other columns."""
-        ways, likely, names = [], [], dict[str, None]()
+        ways, likely, names = dict[str, str](), dict[str, str](), dict[str, None]()
         present = names_present(source.columns, chosen, self._columns)
         for layout, form in fitting_forms(present, self._columns):
             theirs = naming.choose_columns(source.columns, form, self._columns, self._extras, False)
@@ -163,16 +169,18 @@ class Schema:
                 roles = {x: form.meanings.get(role, role) for x, role in theirs.items() if role}
                 changed = [x for x in roles if x in differing or theirs[x] in form.meanings]
                 changes = differing | {x: roles[x] for x in changed if roles[x] in ROLES}
-                ways.append(f"layout={layout!r}, which stands for {advice(self._columns, changes)}")
+                way = f"layout={layout!r}, which stands for {advice(self._columns, changes)}"
+                ways.setdefault(layout, way)
                 names |= differing
                 with contextlib.suppress(TypeError, ValueError):
                     table = read_table(source, theirs, self._columns, ())
-                    likely += ways[-1:] * self._is_written_as(table, form)
+                    if self._is_written_as(table, form):
+                        likely.setdefault(layout, way)
         if ways:
             raise ValueError(
-                f"It is not clear what {[*names]} contain. If the data is in a library's layout, "
-                f"pass {', or '.join(likely or ways)}. Otherwise give those columns their roles in "
-                f"columns=, where None leaves a column out."
+                f"The columns {[*names]} have no clear role. If the data is in a library's layout, "
+                f"pass {', or '.join((likely or ways).values())}. Otherwise give those columns "
+                f"their roles in columns=, where None leaves a column out."
             )
 
     def _is_written_as(self, table: Table, form: Form) -> bool:
@@ -317,8 +325,8 @@ class Schema:
             return
         # A row of padding could be anywhere, unless a column flags the time limits too.
         is_padded = with_role(roles, "previous_actions")
-        if names == with_role(roles, "truncated") or (
-            is_padded and not with_role(roles, "ends", "truncated", "is_last")
+        if (names == with_role(roles, "truncated") and not self._limit) or (
+            is_padded and not with_role(roles, "ends", "truncated", "is_last", "valids")
         ):
             raise ValueError(
                 f"data has no 'terminals', nor another column that says where episodes end. Its "
@@ -372,18 +380,21 @@ class Schema:
             fitting = {
                 x: 0
                 for x, form in fitting_forms(self._present, {})
-                if self._is_written_as(table, form)
+                if x != self.layout and self._is_written_as(table, form)
             }
             row, better = padding.argmax(), " or ".join(f"layout={x!r}" for x in fitting)
+            end = "final" if found.is_final_row[row] else "first"
             raise ValueError(
-                f"Row {row} is read as an episode's first or final observation beside padding, but "
-                f"it has an action or a reward, which would be lost. "
+                f"Row {row} is read as an episode's {end} observation, whose action or reward is "
+                f"only padding. But this row has one that is not 0, which would be lost. "
                 f"{f'The data fits {better}.' if better else 'Check the roles in columns=.'} "
-                f"If that value is only padding, pass incomplete_steps='drop'."
+                f"If that value means nothing, pass incomplete_steps='drop'."
             )
         elif incomplete.any() and self._incomplete_steps == "raise":
+            row = incomplete.argmax()
+            which = "before" if found.headless[row] and not found.is_end[row] else "after"
             message = (
-                f"The data lacks an observation of the step in row {incomplete.argmax()}, so its "
+                f"The data lacks the observation {which} the step in row {row}, so that step's "
                 f"action and reward cannot be stored. Pass incomplete_steps='drop' to leave out "
                 f"such steps."
             )

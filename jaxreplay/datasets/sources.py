@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks.packages import require
+from jaxreplay.datasets.layouts import standard_name
 
 # A dict of columns, a pandas DataFrame, or the path of an `.npz` or HDF5 file.
 Data: TypeAlias = Any
@@ -117,13 +118,14 @@ def separated(source: Source, layout: str | None) -> Iterator[Source]:
     if "terminated_0" in columns and "observations" not in columns:
         for number, episode in _numbered_episodes(columns):
             yield Source(named(f"episode {number}"), episode, "episode", layout="d3rlpy")
-    elif isinstance(columns.get("data"), dict) and "demo_0" in columns["data"]:
+    elif isinstance(columns.get("data"), dict) and _are_demos(columns["data"]):
         for name in sorted(columns["data"], key=lambda name: (len(name), name)):
             yield Source(named(name), columns["data"][name], "episode", layout="robomimic")
     elif "steps" in columns and layout in ("rlds", "open_x"):
         if not isinstance(steps := columns["steps"], dict):
-            steps = jax.tree.map(lambda *rows: np.stack(rows), *steps)
-        yield source._replace(columns=steps)
+            rows = [*steps]
+            steps = jax.tree.map(lambda *each: np.stack(each), *rows) if rows else None
+        yield from [source._replace(columns=steps)] * (steps is not None)
     elif np.ndim(columns.get("dones", 0)) == 2 and (layout == "sb3" or "full" in columns):
         for env, stream in enumerate(_ring_streams(columns)):
             headless = bool(columns.get("full"))
@@ -133,7 +135,7 @@ def separated(source: Source, layout: str | None) -> Iterator[Source]:
             # TorchRL may pad the rows to one length.
             mask = lookup(columns, "collector/mask" if "collector" in columns else "mask")
             at = row, slice(None if mask is None else int(mask[row].sum()))
-            part = _map(lambda x, at=at: x[at] if np.ndim(x) > 1 else x, columns)
+            part = _map(lambda x, at=at: x[at[0]][at[1]] if np.ndim(x) > 1 else x, columns)
             yield Source(named(f"row {row}"), part, "episode" if layout == "tdmpc2" else "stream")
     else:
         yield source
@@ -163,7 +165,10 @@ def as_array(name: str, value: Any) -> Any:
         if in_memory or not hasattr(value, "shape"):
             value = np.asarray(value)
         if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
-            return np.array(_unpacked(value))
+            rows = _unpacked(value)
+            if standard_name(name) in ("rewards", "discounts"):
+                rows = [np.nan if x is None else x for x in rows]  # dm_env pads with None
+            return np.array(rows)
     except ValueError:
         raise ValueError(
             f"data[{name!r}] has rows of different shapes. Pad the rows to one shape."
@@ -258,10 +263,14 @@ def _map(function: Any, columns: Any) -> Any:
 
 
 def _unpacked(value: Any) -> Any:
-    """Turns nested object arrays, as from Parquet, into lists. dm_env's None becomes NaN."""
+    """Turns nested object arrays, as from Parquet, into lists."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         return [*map(_unpacked, value)]
-    return np.nan if value is None else value
+    return value
+
+
+def _are_demos(group: Columns) -> bool:
+    return all(str(name).startswith("demo_") and isinstance(x, dict) for name, x in group.items())
 
 
 def _numbered_episodes(columns: Columns) -> list[tuple[int, Columns]]:

@@ -22,8 +22,10 @@ CHUNK_BYTES, CHUNK_ROWS = 16 * 2**20, 2**15
 _EPISODE_FLAGS = ("terminated", "truncated", "ends", "terminals", "dones")
 # Datasets also use these names for other things, such as action masks, which have another shape.
 _OVERLOADED = ("masks", "valids", "episode_index")
-_BOOKKEEPING = re.compile(r"time|step|index|idx|ids?$|success$", re.IGNORECASE)
-_NEXT_OBS = re.compile(r"(next|new)[\W_]?(ob|s)|(obs|observations?|states?|^s)_?(next|tp1|2)$")
+# These names suggest that an unread column has no step's data, or a reward, or a next observation.
+_BOOKKEEPING = re.compile(r"(^|[_./])(time\w*|steps?|step_type|index|idx|ids?|success)$")
+_REWARD = re.compile(r"rew|return|score|(^|/)r$")
+_NEXT_OBS = re.compile(r"(next|new|final).*(ob|state)|(obs|state).*(next|tp1|2$)|^(s2|next_s)$")
 
 
 @dataclasses.dataclass
@@ -155,9 +157,15 @@ def _read_data(
 ) -> tuple[dict[str, PyTree], bool]:
     """Returns `Table.data` and `Table.chained`."""
     raw, groups = source.columns, dict[str, Columns]()
+    # What is left out of the observations is left out of the next observations too.
+    own, later = ([x for x in roles if roles[x] == role] for role in DATA_ROLES[:2])
+    pairs = [(a, b) for a, b in zip(own, later, strict=False) if len(own) == 1]
+    mirrored = {b + x[len(a) :]: None for a, b in pairs for x in columns if x.startswith(f"{a}/")}
     for name, role in roles.items():
         if role in DATA_ROLES:
-            tree = numeric_tree(name, _require(raw, name), columns)
+            tree = numeric_tree(
+                name, _require(raw, name), {**mirrored, **columns} if name in later else columns
+            )
             groups.setdefault(role.removeprefix("previous_"), {})[name] = tree
     for role in "observations", "actions":
         if role not in groups:
@@ -193,23 +201,26 @@ def _read_data(
 
 def check_unread(table: Table, raw: Columns, chosen: Given, columns: Given) -> None:
     """Raises ValueError if an unread column could have the rewards or the next observations."""
-    unread = [x for x in table.unread if not (_is_within(x, chosen) or looks_like(x))]
-    unread = [x for x in unread if "rew" in x.lower() or not _BOOKKEEPING.search(x)]
-    obs = jax.tree.leaves(table.data["observations"])
-    for name in unread:
-        shape = _shape(column := lookup(raw, name)) or ()
-        if "rewards" not in table.data and shape[:1] == (table.rows,):
-            could_be = "rew" in name.lower() or ("/" not in name and shape[1:] in ((), (1,)))
-            if could_be and _is_numeric(as_array(name, column)):
+    obs = jax.tree.leaves(table.data["observations"]) * ("next_observations" not in table.data)
+    # A layout may take all remaining columns for observations.
+    unread = [x for x in table.unread if not _is_within(x, chosen)]
+    taken = [x for x, role in table.roles.items() if role == "observations" and x not in columns]
+    unread += [x for x in taken if "rewards" not in table.data and _REWARD.search(x.lower())]
+    for name in unread if obs or "rewards" not in table.data else ():
+        shape, lower = _shape(column := lookup(raw, name)) or (), name.lower()
+        is_data = not (looks_like(name) or _BOOKKEEPING.search(lower))
+        if "rewards" not in table.data and shape[:1] in ((table.rows,), (table.rows + 1,)):
+            is_scalar = is_data and "/" not in name and shape in ((table.rows,), (table.rows, 1))
+            if (is_scalar or _REWARD.search(lower)) and _is_numeric(as_array(name, column)):
                 raise ValueError(
                     f"data has no 'rewards', unless {name!r} contains them. If it does, pass "
                     f"{advice(columns, {name: 'rewards'})}. If not, pass "
                     f"{advice(columns, {name: None})}, and every reward will be 0."
                 )
-        for leaf in obs if "next_observations" not in table.data else ():
+        for leaf in (leaf for leaf in obs if leaf.shape == shape):
             # A simulator's state in "infos" may be that after the step, but it is no observation.
-            if leaf.shape == shape and (
-                _NEXT_OBS.search(name.lower()) or ("info" not in name and _follows(column, leaf))
+            if _NEXT_OBS.search(lower) or (
+                is_data and "info" not in name and _follows(column, leaf)
             ):
                 if isinstance(table.data["observations"], dict) and "/" in name:
                     name = name.rpartition("/")[0]

@@ -53,6 +53,7 @@ def from_vault(
     path: str | os.PathLike[str],
     *,
     columns: Mapping[str, str | None],
+    layout: str | None = None,
     capacity: int | None = None,
     keep_newest: bool = False,
     max_episode_steps: int | None = None,
@@ -67,6 +68,7 @@ def from_vault(
     *,
     like: PyTree = None,
     columns: Mapping[str, str | None] | None = None,
+    layout: str | None = None,
     capacity: int | None = None,
     keep_newest: bool = False,
     max_episode_steps: int | None = None,
@@ -94,6 +96,8 @@ def from_vault(
         columns: A dict from the Vault's field names to their roles, as in `from_arrays`. Write a
             nested field as `"timestep/reward"`. Pass `{}` to get a buffer and have all roles worked
             out from the names.
+        layout: The library whose conventions the fields follow, as in `from_arrays`. Only for a
+            buffer.
         capacity: The number of steps that the result can store, over all rows. By default it is
             just large enough for the whole Vault.
         keep_newest: If True, a Vault that does not fit is cut down to its last steps. If False,
@@ -133,7 +137,7 @@ def from_vault(
     """
     if columns is None:
         for_buffer = {"max_episode_steps": max_episode_steps, "extras": extras, "report": report}
-        for_buffer["incomplete_steps"] = incomplete_steps != "raise"
+        for_buffer |= {"layout": layout, "incomplete_steps": incomplete_steps != "raise"}
         for_buffer |= {
             x: x in settings for x in ("frame_stack", "min_episode_length", "differentiable")
         }
@@ -149,7 +153,7 @@ def from_vault(
             "like is for a ring, but with columns= from_vault returns a buffer, whose pytrees are "
             "dicts. Leave out like or columns."
         )
-    schema = Schema(None, columns, extras, max_episode_steps, incomplete_steps)
+    schema = Schema(layout, columns, extras, max_episode_steps, incomplete_steps)
     filler = Filler(capacity, keep_newest, progress, report, settings)
     filled = load(NewBuffer, _Vault(path).each_row, schema, filler, keep=None)
     schema.warn()

@@ -205,6 +205,8 @@ def test_a_leading_axis_of_episodes_or_environments_is_split(name):
         {"terminated": [0, 0, 0, 1], "truncated": [0, 1, 0, 0]},
         {"terminals": [0, 0, 0, 1], "timeouts": [0, 1, 0, 1]},
         {"terminals": [0, 0, 0, 1], "dones": [0, 1, 0, 1]},
+        {"terminals": [0, 0, 0, 1], "is_last": [0, 1, 0, 1]},
+        {"terminals": [0, 0, 0, 1], "timeouts": [0, 1, 0, 0], "masks": [1, 1, 1, 0]},
         {"is_terminal": [0, 0, 0, 1], "is_last": [0, 1, 0, 1]},
         {"dones": [0, 1, 0, 1], "discount": [0.99, 0.99, 0.99, 0]},
         {"terminals": [0, 0, 0, 1], "discount": 0.99, "masks": np.eye(4), "timeouts": None},
@@ -298,7 +300,7 @@ def test_a_column_that_looks_like_a_boundary_raises_if_it_disagrees(name, agreei
         ({"terminals": [0, 1, 0, 1], "discount": [1, 1, 1, 0]}, "'discount'.*'terminals'.*row 1"),
         (
             {"terminals": [0, 0, 0, 1], "timeouts": [0, 1, 0, 0], "masks": [1, 0, 1, 0]},
-            "'terminals'.*'timeouts'.*row 1",
+            "'terminals'.*'masks'.*row 1",
         ),
         ({"dones_float": [0, 0, 1, 0], "episode_starts": [1, 0, 1, 0]}, "disagree in row 2"),
         ({"terminals": [0, 1, 1, 1], "valids": [1, 1, 0, 0]}, "padding"),

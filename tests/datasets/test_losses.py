@@ -297,3 +297,64 @@ def test_a_later_episode_may_not_overflow_the_first_episodes_dtype(narrow, wide)
     with pytest.raises(ValueError, match=r"70000.*32 in the first episode"):
         load([first, second])
     assert stored([first | {"obs": first["obs"].astype(wide)}, second]).next_obs == [1, 70000]
+
+
+@pytest.mark.parametrize("name", ["DreamerV2", "DreamerV3", "V-D4RL", "TD-MPC2"])
+def test_renamed_actions_and_rewards_are_in_the_rows_of_the_layout(name):
+    form, episodes = layouts.FORMS[name], [(3, "terminal"), (2, "timeout")]
+    data = layouts.joined(form.write, episodes)
+    data["a"], data["r"] = data.pop("action"), data.pop("reward")
+    buffer = load(data, layout=form.layout, columns={"a": "actions", "r": "rewards"})
+    assert layouts.read_back(buffer) == layouts.true_steps(episodes)
+
+
+@pytest.mark.parametrize(
+    "ends", [{"episode_index": [0, 0, 1, 1]}, {"is_first": [1, 0, 1, 0]}, {"dones": [0, 1, 0, 1]}]
+)
+def test_flat_demonstrations_with_the_names_of_d4rl_keep_their_last_steps(ends):
+    data = FOUR | {"terminals": [0] * 4} | ends
+    assert [len(stored(data, **each).obs) for each in layouts.advice(load, data)] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"terminal_reward": [0, 5]},
+        {"env_rewards": [0, 1, 2]},
+        {"r": np.ones((2, 3))},
+        {"step_score": [1, 2]},
+    ],
+)
+@pytest.mark.parametrize("layout", [None, "dreamerv2"])
+def test_a_column_whose_name_suggests_rewards_is_not_passed_over(column, layout):
+    rows = len(*column.values())
+    data = {"obs": np.arange(rows), "action": [0] * rows} | column
+    with pytest.raises(ValueError, match=f"no 'rewards', unless {next(iter(column))!r}"):
+        load([data], layout=layout)
+
+
+@pytest.mark.parametrize("layout", ["tdmpc2", "dm_env", "dreamerv2"])
+def test_a_layout_with_padding_does_not_drop_a_first_reward(layout):
+    with pytest.raises(ValueError, match="Row 0 is read as an episode's first observation"):
+        load([FOUR], layout=layout)
+
+
+def test_a_terminal_flag_without_rewards_is_not_taken_for_that_of_ogbench():
+    data = [{"obs": [0, 1, 2], "acts": [5, 6], "terminal": True}]
+    assert [stored(data, columns=x).terminated for x in advice(data)] == [[0, 0], [0, 1]]
+
+
+def test_a_discount_under_another_name_is_not_ignored():
+    data = FOUR | {"terminals": [0, 0, 0, 1], "discount_factor": [1, 0.5, 1, 0]}
+    assert stored(data, columns=advice(data)[0]).discount == [1, 0.5, 1, 0]
+
+
+def test_parts_of_an_observation_can_be_chosen_or_left_out():
+    obs, following = ({"a": np.arange(2) + t, "b": np.zeros(2)} for t in (0, 1))
+    data = [
+        {"obs": obs, "next_obs": following, "actions": [0, 0], "other": [7, 8], "reward": [0, 0]}
+    ]
+    assert stored(data, layout="robomimic", columns={"obs/b": None}).next_obs == {"a": [1, 2]}
+    columns = {"obs/a": "observations", "next_obs/a": "next_observations", "other": "actions"}
+    steps = stored(data, layout="robomimic", columns=columns)
+    assert (steps.next_obs, steps.action) == ([1, 2], [7, 8])
