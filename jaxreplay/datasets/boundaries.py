@@ -48,6 +48,8 @@ class Boundaries(NamedTuple):
         unfinished: True in the last row of an episode that went on after the recording stopped.
         headless: True in the first row, if its episode began before the recording did.
         has_starts: Whether a column shows where each episode begins.
+        first_rows: True in each episode's first row.
+        last_rows: True in each episode's last row, which is its final row if it has one.
     """
 
     is_end: Flags
@@ -59,14 +61,8 @@ class Boundaries(NamedTuple):
     unfinished: Flags
     headless: Flags
     has_starts: bool
-
-    @property
-    def last_rows(self) -> Flags:
-        return self.is_final_row | (self.is_end & ~rows_before(self.is_final_row))
-
-    @property
-    def first_rows(self) -> Flags:
-        return np.append(True, self.last_rows[:-1])
+    first_rows: Flags
+    last_rows: Flags
 
     def with_last_steps_terminated(self) -> "Boundaries":
         """Returns the boundaries for `incomplete_steps="terminate"`."""
@@ -107,7 +103,7 @@ def find_boundaries(
     flags = {name: team_flags(table, roles, name) for name in table.flags if name in roles}
 
     def of(*wanted: str) -> dict[str, Flags]:
-        return {name: flags[name] for name in with_role(roles, *wanted)}
+        return {name: own for name, own in flags.items() if roles[name] in wanted}
 
     # These columns show every episode's last row, but not how the episode ended.
     starts, markers = _starts(table, roles, flags), of("episode_index", "step_index", *_FINAL_FLAGS)
@@ -153,6 +149,7 @@ def find_boundaries(
     unfinished |= last & bool(of("is_last", "step_type"))
     truncated |= (is_end | data_end & (kind != "flat")) & ~terminated
     is_end |= table.resets & ~final | data_end
+    last_rows = final | (is_end & ~rows_before(final))
     return Boundaries(
         is_end,
         terminated,
@@ -163,6 +160,8 @@ def find_boundaries(
         unfinished=unfinished & ~flagged,
         headless=first_row & (table.source.headless or not all(x[0] for x in starts.values())),
         has_starts=bool(starts or of("episode_index", "step_index")),
+        first_rows=first_row | rows_after(last_rows),
+        last_rows=last_rows,
     )
 
 

@@ -100,15 +100,17 @@ class Part(NamedTuple):
 def convert(table: Table, schema: Schema) -> Part:
     with errors_located_in(table.source.name):
         roles, found, dropped_rows = schema.read(table)
+        table.boundaries.clear()
         discount = step_discounts(table, roles, found)
     # A step without its next observation is kept only if it terminated, because no target then
     # needs that observation. Otherwise its episode ends one step earlier.
-    terminated, dropped = found.terminated, found.lacks_next_obs & ~found.terminated
+    terminated, lacks_next_obs = found.terminated, found.lacks_next_obs
+    dropped = lacks_next_obs & ~terminated
     truncated = found.truncated | (rows_before(dropped & found.truncated) & ~found.is_end)
     kept = ~found.is_final_row & ~dropped
     lengths = np.diff(np.cumsum(kept)[found.is_end], prepend=0)
-    episode, cut = np.cumsum(found.first_rows), found.headless | found.unfinished
-    if cut.any():
+    if (cut := found.headless | found.unfinished).any():
+        episode = np.cumsum(found.first_rows)
         cut = np.isin(episode, episode[cut]) & (terminated | truncated)
     without_axis = _without_discrete_axis if schema.keeps_axis else lambda tree: tree
 
@@ -118,7 +120,7 @@ def convert(table: Table, schema: Schema) -> Part:
         return read(table.data.get(role), rows)
 
     def chunk(rows: slice) -> Chunk:
-        obs, next_obs = without_axis(_observations(table, rows, found.lacks_next_obs[rows]))
+        obs, next_obs = without_axis(_observations(table, rows, lacks_next_obs[rows]))
         action, reward = without_axis(aligned("actions", rows)), aligned("rewards", rows)
         reward = np.zeros(len(kept[rows])) if reward is None else without_column_axis(reward)
         extras, own_discount = read((table.data.get("extras"), discount), rows)

@@ -22,12 +22,12 @@ SPLIT_ADVICE = (
 
 def rows_before(flags: Flags) -> Flags:
     """Shifts an array one row earlier, so `[0, 0, 1, 0]` becomes `[0, 1, 0, 0]`."""
-    return np.concatenate([flags[1:], np.zeros_like(flags[:1])])
+    return np.concatenate([flags[1:], np.zeros((1, *flags.shape[1:]), flags.dtype)])
 
 
 def rows_after(flags: Flags) -> Flags:
     """Shifts an array one row later, so `[0, 1, 0, 0]` becomes `[0, 0, 1, 0]`."""
-    return np.concatenate([np.zeros_like(flags[:1]), flags[:-1]])
+    return np.concatenate([np.zeros((1, *flags.shape[1:]), flags.dtype), flags[:-1]])
 
 
 def rows_before_change(values: np.ndarray) -> Flags:
@@ -54,7 +54,8 @@ def at_steps(values: np.ndarray, roles: Roles) -> np.ndarray:
 
 
 def as_flags(name: str, values: np.ndarray) -> Flags:
-    if values.dtype.kind in "OSU" or not ((values == 0) | (values == 1)).all():
+    kind = values.dtype.kind
+    if kind != "b" and (kind in "OSU" or not ((values == 0) | (values == 1)).all()):
         raise ValueError(
             f"data[{name!r}] is read as a flag for episode boundaries, so it must contain only 0 "
             f"and 1. If it is not such a flag, leave it out with columns={{{name!r}: None}}."

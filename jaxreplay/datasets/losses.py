@@ -72,7 +72,7 @@ def starts_with_nan(table: Table, found: Boundaries) -> bool:
 
 def has_value(column: PyTree, rows: Flags, counts_zero: bool = False) -> Flags:
     """Returns True in those of `rows` where `column` has something other than NaN or 0."""
-    result, at = np.zeros_like(rows), np.flatnonzero(rows)
+    result, at = np.zeros(len(rows), bool), rows.nonzero()[0]
     for leaf in jax.tree.leaves(read(column, at)) if len(at) else ():
         result[at] |= ((leaf == leaf) & ((leaf != 0) | counts_zero)).reshape(len(at), -1).any(1)
     return result

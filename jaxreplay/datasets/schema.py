@@ -112,7 +112,7 @@ class Schema:
                     f"The episodes before this one had no {name!r}. Give it the role 'terminated' "
                     f"or 'ends' in columns=, or pass {advice(self._columns, {name: None})}."
                 )
-        if len({str(self._roles(table, reading)) for reading in self._readings}) > 1:
+        if self._readings[1:] and len({str(self._roles(table, x)) for x in self._readings}) > 1:
             self._readings = self._possible(self._readings, [table], []) or self._readings[:1]
             self._check_agreement(table)
         roles, found = self._find(table, self._readings[0])
@@ -273,7 +273,9 @@ class Schema:
 
     def _find(self, table: Table, reading: _Reading) -> tuple[Roles, Boundaries]:
         roles = self._roles(table, reading)
-        return roles, find_boundaries(table, roles, self._limit, reading.terminations)
+        if (key := (id(reading), *roles.values())) not in table.boundaries:
+            table.boundaries[key] = find_boundaries(table, roles, self._limit, reading.terminations)
+        return roles, table.boundaries[key]
 
     def _check_agreement(self, table: Table) -> None:
         """Raises a ValueError that lists the readings, if they give different transitions."""

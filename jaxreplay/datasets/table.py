@@ -57,6 +57,11 @@ class Table:
         return count_rows(self.data["actions"])
 
     @functools.cached_property
+    def boundaries(self) -> dict[Any, Any]:
+        """Remembers the episode ends under each reading that has been tried."""
+        return {}
+
+    @functools.cached_property
     def chunk_rows(self) -> int:
         return rows_per_chunk(read(self.data, slice(1)))
 
