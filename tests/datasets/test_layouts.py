@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 
 import jaxreplay as jrp
@@ -45,6 +44,8 @@ def saved(columns, path):
 
 
 def frame(columns):
+    import pandas as pd
+
     return pd.DataFrame({name: [*column] for name, column in columns.items()})
 
 

@@ -89,7 +89,7 @@ def with_layout(state, fingerprint):
         (dict, lambda: jrp.init_ring(0.0, 4), "shapes and dtypes"),
         (dict, lambda: jrp.init_ring({"x": 0}, 4), "no _items/items/x"),
         (dict, lambda: jrp.init_ring(0, 4, priority=PLAIN), "priorities is False"),
-        (dict, lambda: jrp.init(step(0, 0), 4), "shapes and dtypes"),
+        (dict, lambda: jrp.init(step(0, 0), 4), "no _observations"),
         (dict, lambda: jrp.Normalizer.init(0.0), "no _moments"),
         (dict, jax.vmap(lambda: jrp.init_ring(0, 4), axis_size=2), r"expected .* \(2, 1\)"),
         (lambda x: {"replay": x}, lambda: counting_ring(4), r"\['replay'\]. Pass the entry"),
