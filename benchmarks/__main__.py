@@ -31,7 +31,7 @@ SUITES = {
     "costs": ["flashbax"],
     "agents": ["flashbax", "optax", "rlax"],
     "pools": ["torchrl"],
-    "host": ["torchrl"],
+    "host": ["cpprb", "torchrl"],
     "python_loop": ["cpprb", "stable-baselines3", "torchrl"],
 }
 

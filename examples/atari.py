@@ -155,8 +155,7 @@ def main() -> None:
         name = jrp.load_metadata(folder / "buffer").get("run", "run.msgpack")
         run = flax.serialization.from_bytes(run, (folder / name).read_bytes())
         if args.on_disk:
-            seed = args.seed + run["step"]
-            buffer = jrp.host.Replay.load(folder / "buffer", directory=folder / "frames", seed=seed)
+            buffer = jrp.host.Replay.load(folder / "buffer", directory=folder / "frames")
         else:
             buffer = jrp.load(folder / "buffer")
         print(f"Resuming at step {run['step']}, with {size(buffer)} transitions")

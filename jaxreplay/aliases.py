@@ -1,8 +1,8 @@
 """Type aliases for the public signatures."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import EllipsisType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import numpy as np
@@ -49,3 +49,18 @@ class FlashbaxState(Protocol):
 
     @property
     def is_full(self) -> Any: ...
+
+
+@runtime_checkable
+class Replay(Protocol):
+    """A `jaxreplay.host.Replay`, as the layers below that class see it."""
+
+    def _inspect(self, function: Callable[[Any], Any]) -> Any:
+        """Returns `function(buffer)`, for a read-only buffer with the `Replay`'s contents."""
+
+
+REPLAY_ADVICE = (
+    " To read from a Replay, write a function of (buffer, key), and pass it to replay.read. To "
+    "change or save it, use its own methods. For anything else, such as another capacity, save it "
+    "and open the checkpoint with Replay.load or jaxreplay.load."
+)

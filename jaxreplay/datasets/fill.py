@@ -57,7 +57,7 @@ class NewBuffer:
 
     def write(self, steps: Transition, mask: np.ndarray, cut: np.ndarray) -> None:
         # Waiting keeps chunks from piling up in memory when reading is faster than writing.
-        self.buffer = jax.block_until_ready(extend_with_cuts(self.buffer, steps, mask, None, cut))
+        self.buffer = jax.block_until_ready(extend_with_cuts(self.buffer, steps, mask, cut))
 
     def __len__(self) -> int:
         return int(size(self.buffer))

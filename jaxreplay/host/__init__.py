@@ -3,6 +3,6 @@
 from jaxreplay.host.prefetch import prefetch
 from jaxreplay.host.rate_limit import RateLimit
 from jaxreplay.host.replay import Replay
-from jaxreplay.host.turns import Closed
+from jaxreplay.host.worker import Closed
 
 __all__ = ["Closed", "RateLimit", "Replay", "prefetch"]

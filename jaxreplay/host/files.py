@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import numpy as np
 
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.io.folder import list_folder
+from jaxreplay.io.locking import acquire
 
 _LOCK = "jaxreplay-replay.lock"
 _DATA = re.compile(r"jaxreplay-observations-\d+\.bin")
@@ -24,7 +26,7 @@ _ANY_THREAD: Any = {"thread_local": False} if hasattr(filelock.FileLock, "is_thr
 
 def map_arrays(
     directory: Path, specs: Sequence[jax.ShapeDtypeStruct], cleanup: contextlib.ExitStack
-) -> list[np.ndarray]:
+) -> list["MappedArray"]:
     """Returns an array of zeros for each of `specs`, whose memory is a new file in `directory`.
 
     Closing `cleanup` deletes the files and frees the directory for another `Replay`.
@@ -35,7 +37,7 @@ def map_arrays(
         if needed > free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return [
-            _map_array(directory / f"jaxreplay-observations-{number}.bin", spec)
+            MappedArray(directory / f"jaxreplay-observations-{number}.bin", spec)
             for number, spec in enumerate(specs)
         ]
     except OSError as error:
@@ -57,13 +59,11 @@ def _claim(directory: Path, cleanup: contextlib.ExitStack) -> None:
             f"empty directory. To open a checkpoint, use Replay.load."
         )
     lock = filelock.FileLock(directory / _LOCK, **_ANY_THREAD)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
+    if not acquire(lock, directory / _LOCK, timeout=0):
         raise FileExistsError(
             f"Another Replay is using {directory}. Close that one, or choose another directory. "
             f"If its process was killed on another computer, delete {_LOCK} there."
-        ) from None
+        )
     cleanup.callback(_release, directory, lock, os.getpid())
     _delete_data(directory)
 
@@ -85,15 +85,42 @@ def _delete_data(directory: Path) -> None:
                 path.unlink()
 
 
-def _map_array(path: Path, spec: jax.ShapeDtypeStruct) -> np.ndarray:
-    size = max(size_of(spec), 1)  # an empty file cannot be mapped
-    with path.open("w+b") as file:
-        # Reserve every block now. If the disk filled up later, a write to the mapped memory would
-        # kill the process with SIGBUS.
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            for start in range(0, size, 2**24):
-                file.write(bytes(min(2**24, size - start)))
-            file.flush()
-        return np.ndarray(spec.shape, spec.dtype, np.memmap(file, np.uint8, "r+", shape=size))
+class MappedArray:
+    """An array of zeros whose memory is a new file.
+
+    The operating system reads far ahead in `array`, which suits writing and saving in order. That
+    would multiply what a batch reads from the disk, so `take` uses a second mapping that does not.
+    """
+
+    def __init__(self, path: Path, spec: jax.ShapeDtypeStruct) -> None:
+        size = max(size_of(spec), 1)  # an empty file cannot be mapped
+        with path.open("w+b") as file:
+            # Reserve every block now. If the disk filled up later, a write to the mapped memory
+            # would kill the process with SIGBUS.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                for start in range(0, size, 2**24):
+                    file.write(bytes(min(2**24, size - start)))
+                file.flush()
+            self.maps = [mmap.mmap(file.fileno(), size) for _ in range(2)]
+        self.array, self._scattered = (np.ndarray(spec.shape, spec.dtype, x) for x in self.maps)
+        self._was_cold = hasattr(mmap, "MADV_RANDOM")
+        if self._was_cold:
+            self.maps[1].madvise(mmap.MADV_RANDOM)
+
+    def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        if not hasattr(mmap, "MADV_RANDOM"):
+            return self._scattered.take(rows, axis)
+        import resource
+
+        blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        if self._was_cold and rows.size and self.array.size:
+            # Asking for all rows at once lets the disk read them in parallel, and not page by page.
+            wanted, width = np.unique(rows).astype(np.int64), self.array.strides[0]
+            for run in np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1):
+                start = int(run[0]) * width // mmap.PAGESIZE * mmap.PAGESIZE
+                self.maps[1].madvise(mmap.MADV_WILLNEED, start, (int(run[-1]) + 1) * width - start)
+        result = self._scattered.take(rows, axis)
+        self._was_cold = resource.getrusage(resource.RUSAGE_SELF).ru_inblock > blocks_read
+        return result

@@ -10,10 +10,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
+from jax.dtypes import canonicalize_dtype
 
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.io.pieces import with_x64_setting
+from jaxreplay.records import ItemSequence, Sequence
+from jaxreplay.views.sequences import PER_SEQUENCE
 
 # Python cannot interrupt a call in another thread. A call that is waiting for data may never
 # return, so leaving the `with` block waits for it no longer than this.
@@ -45,7 +49,8 @@ def prefetch(
             `lambda: replay.sample(256)`. It must not later overwrite a NumPy array that it has
             returned, because JAX on a CPU may use that array without copying it.
         device: The `jax.Device` or the sharding to put every array on. By default, this is JAX's
-            default device.
+            default device. A `NamedSharding` divides the batch axis, which is the second axis
+            in a `Sequence` and the first in anything else.
         depth: The largest number of results to prepare in advance.
 
     Returns:
@@ -123,8 +128,44 @@ class _Prefetcher:
         try:
             while self._permits.acquire() and not self._stopped:
                 # Waiting here makes an error in JAX's asynchronous work surface in this thread.
-                moved = jax.block_until_ready(jax.device_put(self._function(), self._device))
+                moved = jax.block_until_ready(_moved(self._function(), self._device))
                 results.put((moved, None))
                 del moved  # otherwise this thread would keep a used batch in memory
         except BaseException as error:  # even SystemExit, or the consumer would wait forever
             results.put((None, error))
+
+
+def _moved(result: PyTree, device: Device) -> PyTree:
+    """Puts `result` on `device`. A sharding divides the batch axis, also that of sequences."""
+    for path, leaf in jax.tree_util.tree_leaves_with_path(result):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+            stored = canonicalize_dtype(leaf.dtype)
+            if stored != leaf.dtype and (leaf.astype(stored) != leaf).any():
+                raise ValueError(
+                    f"result{jax.tree_util.keystr(path)} has values that do not fit in {stored}, "
+                    f"to which JAX would convert it. Convert it yourself, or set jax_enable_x64."
+                )
+    if not isinstance(device, jax.sharding.NamedSharding):
+        return jax.device_put(result, device)
+
+    # A sharding that leaves the first axis whole already allows for the time axis of sequences.
+    spec = tuple(device.spec)
+    batch = spec[1:] if spec[:1] == (None,) else spec
+
+    def sharding(leaf: Any, spec: Any) -> jax.sharding.NamedSharding:
+        return jax.sharding.NamedSharding(
+            device.mesh, jax.sharding.PartitionSpec(*spec[: np.ndim(leaf)])
+        )
+
+    def is_sequence(node: Any) -> bool:
+        return isinstance(node, Sequence | ItemSequence)
+
+    def shardings(node: Any) -> Any:
+        if not is_sequence(node):
+            return sharding(node, spec)
+        own = {
+            x: jax.tree.map(lambda y: sharding(y, batch), getattr(node, x)) for x in PER_SEQUENCE
+        }
+        return jax.tree.map(lambda leaf: sharding(leaf, (None, *batch)), node).replace(**own)
+
+    return jax.device_put(result, jax.tree.map(shardings, result, is_leaf=is_sequence))

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from jaxreplay.checks import scalars
 
-Call: TypeAlias = Literal["add", "sample"]
+Side: TypeAlias = Literal["add", "sample"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,9 @@ class RateLimit:
 
         rows sampled - samples_per_insert * (transitions added - min_size)
 
-    A row is one transition of a batch, or one whole sequence.
+    A row is one transition of a batch, or one whole sequence. Waiting calls go ahead in order.
+    While there is nothing to sample, as before a `Starts` has a whole sequence, the learner waits
+    and the actors go on. The learner does not have to catch up with those extra steps.
 
     Attributes:
         samples_per_insert: The number of rows to sample for each added transition. One batch of 32
@@ -66,8 +68,6 @@ def check_rate_limit(limit: RateLimit | None) -> RateLimit | None:
 class Balance:
     """Counts added transitions and sampled rows, and compares them with a `RateLimit`.
 
-    The caller must hold a lock around every method.
-
     Args:
         limit: The limit to hold.
         stored: The number of transitions that were loaded from a checkpoint or a dataset. They
@@ -80,9 +80,8 @@ class Balance:
         self._ratio, self._tolerance = map(_fraction, (limit.samples_per_insert, limit.tolerance))
         self._counts = {"add": min(stored, limit.min_size), "sample": 0}
         self._smallest = {"add": math.inf, "sample": math.inf}
-        self.waiting = {"add": 0, "sample": 0}  # the number of threads that wait to make each call
 
-    def announce(self, call: Call, count: int) -> None:
+    def announce(self, call: Side, count: int) -> None:
         """Notes a call for `count` transitions or rows, and raises if it could never go ahead."""
         rows = Fraction(count)
         if call == "add":
@@ -96,7 +95,7 @@ class Balance:
             )
         self._smallest[call] = min(self._smallest[call], count)
 
-    def admits(self, call: Call, count: int) -> bool:
+    def admits(self, call: Side, count: int) -> bool:
         """Returns whether the call may go ahead now."""
         surplus = self._counts["add"] - self._limit.min_size
         ahead = self._counts["sample"] - self._ratio * surplus
@@ -105,19 +104,18 @@ class Balance:
         # Below `min_size` nobody can sample, so an actor that waited would never wake up.
         return surplus < 0 or ahead - self._ratio * count >= -self._tolerance
 
-    def check_not_deadlocked(self, call: Call) -> None:
-        """Raises if a call that is about to wait and the waiting calls would block each other."""
-        if not self.waiting["add" if call == "sample" else "sample"]:
-            return
+    def deadlock(self) -> ValueError | None:
+        """Returns an error if not even the smallest calls so far could go ahead."""
         steps, rows = int(self._smallest["add"]), int(self._smallest["sample"])
-        if not self.admits("add", steps) and not self.admits("sample", rows):
-            raise ValueError(
-                f"Adding {steps:,} steps and sampling {rows:,} rows would wait for each other "
-                f"forever under {self._limit}. Raise tolerance to at least "
-                f"{float(max(self._ratio * steps, Fraction(rows))):g}."
-            )
+        if self.admits("add", steps) or self.admits("sample", rows):
+            return None
+        return ValueError(
+            f"Adding {steps:,} steps and sampling {rows:,} rows would wait for each other forever "
+            f"under {self._limit}. Raise tolerance to at least "
+            f"{float(max(self._ratio * steps, Fraction(rows))):g}."
+        )
 
-    def record(self, call: Call, count: int) -> None:
+    def record(self, call: Side, count: int) -> None:
         self._counts[call] += count
 
     def __str__(self) -> str:

@@ -6,36 +6,38 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypedDict, TypeVar
 
-import jax
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, Scalar
+from jaxreplay import storage
+from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.datasets.load import load_arrays
 from jaxreplay.datasets.sources import Data
-from jaxreplay.host import saving
-from jaxreplay.host.contents import Contents
+from jaxreplay.host import checkpoint, placeholders
+from jaxreplay.host.contents import Contents, NothingToSampleError
 from jaxreplay.host.filling import DatasetOptions, load_episodes_through_disk, split_options
 from jaxreplay.host.rate_limit import Balance, RateLimit, check_rate_limit
 from jaxreplay.host.steps import StepReader, Steps
-from jaxreplay.host.transfers import on_cpu, to_host
-from jaxreplay.host.turns import Turns
-from jaxreplay.io.signals import uninterrupted
+from jaxreplay.host.transfers import to_host
+from jaxreplay.host.worker import WAITING_BYTES, Worker, check_not_tracing
 from jaxreplay.operations import queries, updating
-from jaxreplay.operations.sample import sample
-from jaxreplay.operations.sample_sequences import sample_sequences
+from jaxreplay.operations.sample import check_sample, compiled_sample
+from jaxreplay.operations.sample_sequences import check_sequences
 from jaxreplay.operations.staging import Staged
 from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.records import Batch, Draw, Index, Sequence, Stats, Transition
-from jaxreplay.runtime.jitting import jit
+from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.storage import Buffer, Split
+from jaxreplay.views.sequences import read_sequences
 
-Sampled = TypeVar("Sampled", Batch, Sequence)
+Result = TypeVar("Result")
 
 
 class DrawOptions(TypedDict, total=False):
@@ -104,13 +106,16 @@ class Replay:
         starts: Starts | None = None,
     ) -> None:
         rate_limit = check_rate_limit(rate_limit)
-        self._key = on_cpu(jax.random.key(scalars.whole_number("seed", seed, minimum=0)))
+        seed = scalars.whole_number("seed", seed, minimum=0)
         options = {"num_envs": num_envs, "priority": priority, "starts": starts}
         self._contents = contents = Contents(
-            example, capacity, directory, frame_stack, min_episode_length, **options
+            example, capacity, directory, frame_stack, min_episode_length, seed, **options
         )
-        self.capacity, self.num_envs = contents.buffer.capacity, contents.buffer.num_envs
-        self._reader, self._turns = StepReader(contents.spec, self.num_envs), Turns()
+        self.capacity, self.num_envs = contents.shapes.capacity, contents.shapes.num_envs
+        self._reader, self._worker = StepReader(contents.spec, contents.shapes), Worker(contents)
+        self._source = contents.frames and placeholders.Source(contents.frames)
+        # An `atexit` handler may still save, so the worker does not stop when Python exits.
+        weakref.finalize(self, self._worker.stop).atexit = False
         self._limit_rate(rate_limit)
 
     @classmethod
@@ -183,7 +188,9 @@ class Replay:
         *,
         directory: str | os.PathLike[str] | None = None,
         rate_limit: RateLimit | None = None,
-        seed: int = 0,
+        seed: int | None = None,
+        capacity: int | None = None,
+        min_episode_length: int | None = None,
     ) -> Self:
         """Returns a new `Replay` with the contents and options of a saved `Replay` or buffer.
 
@@ -197,10 +204,15 @@ class Replay:
             directory: A new or empty folder for the observations, or None to keep them in RAM.
             rate_limit: A `RateLimit`. The loaded transitions count towards its `min_size`, and the
                 ratio holds for what is added and sampled from now on.
-            seed: The seed of the random keys that sampling uses.
+            seed: The seed of the random keys that sampling uses. By default, the saved
+                `Replay`'s stream of keys goes on.
+            capacity: Another capacity. The `Replay` then has the newest transitions that fit, as
+                after `jaxreplay.resize`.
+            min_episode_length: Another `min_episode_length`, as in `jaxreplay.resize`.
 
         Returns:
-            A `Replay`, in which an `Index` that was sampled before the save is still valid.
+            A `Replay`. Unless you pass `capacity` or `min_episode_length`, an `Index` that was
+            sampled before the save is still valid in it.
 
         Example:
             >>> import tempfile
@@ -212,14 +224,18 @@ class Replay:
         """
         # These checks come first, because an error during the reading is blamed on the checkpoint.
         rate_limit = check_rate_limit(rate_limit)
-        seed = scalars.whole_number("seed", seed, minimum=0)
+        first = 0 if seed is None else scalars.whole_number("seed", seed, minimum=0)
+        sizes = {"capacity": capacity, "min_episode_length": min_episode_length}
+        resized = {
+            name: scalars.whole_number(name, x) for name, x in sizes.items() if x is not None
+        }
         directory = None if directory is None else os.fspath(directory)
 
         def make(example: Transition, **options: Any) -> tuple[Self, Contents]:
-            replay = cls(example, directory=directory, seed=seed, **options)
+            replay = cls(example, directory=directory, seed=first, **options)
             return replay, replay._contents
 
-        replay = saving.load(path, like, make)
+        replay = checkpoint.load(path, like, directory, resized, seed is None, make)
         replay._limit_rate(rate_limit)
         return replay
 
@@ -236,7 +252,8 @@ class Replay:
 
         The ends of episodes are handled as in `jaxreplay.add`. Give each actor thread its own
         environments, because the steps of one environment must arrive in order. A call that
-        rejects its input or times out adds nothing.
+        rejects its input or times out adds nothing. Steps enter the buffer in batches, but always
+        before any later call could notice that they are missing.
 
         Args:
             transition: A `Transition` whose leaves have the shape `[len(envs), ...]`.
@@ -259,8 +276,9 @@ class Replay:
             >>> replay.stats().sizes.tolist()
             [1, 0, 1]
         """
-        steps = self._reader.read(self._contents.buffer, transition, envs, mask, priority, False)
-        self._write(steps, 1, timeout)
+        check_not_tracing()
+        steps = self._reader.read(transition, envs, mask, priority, False)
+        self._worker.add(steps.records(self._contents.record), timeout)
 
     def extend(
         self,
@@ -291,10 +309,8 @@ class Replay:
             >>> sorted(set(replay.sample(100).obs.tolist()))
             [6, 7, 8, 9]
         """
-        if isinstance(transitions, Staged):
-            transitions, mask = transitions.unpack(self._reader.check_envs(envs)[1], mask)
-        steps = self._reader.read(self._contents.buffer, transitions, envs, mask, priority, True)
-        self._write(steps, self._contents.block_length, timeout)
+        check_not_tracing()
+        self._extend(self._reader.read(transitions, envs, mask, priority, True), timeout)
 
     def sample(
         self,
@@ -308,9 +324,6 @@ class Replay:
         **options: Unpack[DrawOptions],
     ) -> Batch:
         """Returns a random batch of transitions, sampled with replacement.
-
-        Only a rate limit makes this call wait. If there is nothing to sample, the batch is all
-        zeros, with `valid=False` and `weight=0`.
 
         Args:
             batch_size: The number of transitions, or the shape of the batch.
@@ -328,6 +341,7 @@ class Replay:
             later calls do not change.
 
         Raises:
+            ValueError: If there is nothing to sample, and no rate limit to make the call wait.
             TimeoutError: If the call has waited for `timeout` seconds.
             Closed: If this `Replay` is closed before or during the wait.
 
@@ -338,12 +352,9 @@ class Replay:
             >>> replay.sample(2, gamma=0.5).discount.tolist()
             [0.5, 0.5]
         """
-
-        def read(buffer: Buffer, key: Key) -> Batch:
-            horizon: Any = {"n_step": n_step, "max_n_step": max_n_step, "gamma": gamma}
-            return sample(buffer, key, batch_size, **horizon, **options)
-
-        return self._sample(read, batch_size, key, timeout)
+        horizon, shapes = (n_step, max_n_step, gamma), self._contents.shapes
+        shape, *args = check_sample(shapes, batch_size, *horizon, *_in_order(**options))
+        return self._sample(compiled_sample, (shape,), args, key, timeout)
 
     def sample_sequences(
         self,
@@ -383,12 +394,66 @@ class Replay:
             >>> replay.sample_sequences(2).obs.tolist()
             [[0, 0], [1, 1], [2, 2]]
         """
+        shapes, shape = self._contents.shapes, scalars.batch_shape(batch_size)
+        window = check_sequences(shapes, length, burn_in, cross_episodes, options.get("split"))
+        request = check_request(shapes, shape, *_in_order(**options))
+        return self._sample(_sample_sequences, (shape, window), [request], key, timeout)
 
-        def read(buffer: Buffer, key: Key) -> Sequence:
-            window: Any = {"burn_in": burn_in, "cross_episodes": cross_episodes}
-            return sample_sequences(buffer, key, batch_size, length, **window, **options)
+    def read(
+        self,
+        function: Callable[..., Result],
+        *args: PyTree,
+        count: int = 0,
+        timeout: float | None = None,
+    ) -> Result:
+        """Returns `function(buffer, key, *args)`, for a buffer that has this `Replay`'s contents.
 
-        return self._sample(read, batch_size, key, timeout)
+        This runs any sampler and any view, such as `draw`, `future`, `relabel` or `sequences`. The
+        function sees one consistent state, and gets a new key in each call. It is compiled as by
+        `jax.jit`, so define it once, and pass values that change as `args`.
+
+        Only the observations in the function's result are read. A leaf of an observation that has
+        1 KiB or more is therefore a placeholder inside the function. You can put it in another
+        place in a pytree or drop it, and you can index, reshape, concatenate or select along its
+        batch axes. Computing on it raises TypeError.
+
+        Args:
+            function: A pure function that returns a pytree of arrays.
+            *args: Further arguments of `function`, which are pytrees of arrays or numbers.
+            count: The number of rows that this call counts against a rate limit. Unless it is 0,
+                the call waits or raises as `sample` does if there is nothing to sample.
+            timeout: The most seconds to wait for the rate limit. See `sample`.
+
+        Returns:
+            The function's result, in NumPy arrays.
+
+        Example:
+            >>> def with_goals(buffer, key):
+            ...     draw_key, goal_key = jax.random.split(key)
+            ...     drawn = jrp.draw(buffer, draw_key, 32)
+            ...     goals = jrp.transitions(buffer, jrp.future(buffer, goal_key, drawn)).next_obs
+            ...     return jrp.transitions(buffer, drawn).obs, goals
+            >>> image = jnp.zeros((64, 64), jnp.uint8)
+            >>> step = jrp.Transition(image, 0, 0.0, True, False, image)
+            >>> replay = jrp.host.Replay(step, 8)
+            >>> replay.add(step)
+            >>> [leaf.shape for leaf in replay.read(with_goals)]
+            [(32, 64, 64), (32, 64, 64)]
+        """
+        check_not_tracing()
+        if not (callable(function) and isinstance(function, Hashable)):
+            raise TypeError(f"function must be a hashable function of (buffer, key): {function!r}.")
+        contents, static = self._contents, (function, self._source)
+        count = scalars.whole_number("count", count, minimum=0)
+
+        def work() -> Result:
+            self._worker.check_open()
+            if count and not contents.can_sample():
+                raise NothingToSampleError
+            result = contents.read_alone(placeholders.run, static, args)
+            return placeholders.resolved(result, contents.frames)
+
+        return self._worker.call(work, "sample" if count else None, count, timeout)
 
     def update_priorities(self, index: Draw | Index, priority: ArrayLike) -> None:
         """Sets the priorities of stored transitions, typically to their latest TD errors.
@@ -409,13 +474,46 @@ class Replay:
             >>> sorted(replay.sample(4).probability.tolist())
             [0.25, 0.75, 0.75, 0.75]
         """
-        # Wait for the accelerator to compute the priorities before taking the lock, or the actors
-        # would wait for it too.
-        index, priority = to_host((index, priority))
-        with self._turns.lock, uninterrupted():
-            self._turns.check_open()
-            buffer = updating.update_priorities(self._contents.buffer, index, priority, donate=True)
-            self._contents.set_buffer(buffer)
+        self._update(updating.update_priorities, index, priority)
+
+    def update_extras(self, index: Draw | Index, extras: PyTree) -> None:
+        """Overwrites the `extras` of stored transitions, for example to refresh latent states.
+
+        A transition that an actor has overwritten since it was sampled is ignored.
+
+        Args:
+            index: The transitions to update, such as `sequence.index`.
+            extras: The new values, with leaves of shape `[*index.shape, ...]`. A leaf that you
+                leave out keeps its value, as in `jaxreplay.update_extras`.
+
+        Example:
+            >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 0.0, extras={"latent": 0.0})
+            >>> replay = jrp.host.Replay(step, 8)
+            >>> replay.add(step)
+            >>> replay.update_extras(replay.sample(1).index, {"latent": [0.5]})
+            >>> replay.sample(1).extras["latent"].tolist()
+            [0.5]
+        """
+        self._update(updating.update_extras, index, extras)
+
+    def update_rewards(self, index: Draw | Index, reward: ArrayLike) -> None:
+        """Overwrites the rewards of stored steps, for example with those of a reward model.
+
+        A transition that an actor has overwritten since it was sampled is ignored.
+
+        Args:
+            index: The steps to update, such as `batch.index`.
+            reward: The new reward of each single step, with the shape `[*index.shape, ...]`.
+
+        Example:
+            >>> step = jrp.Transition(0.0, 0, 1.0, False, False, 0.0)
+            >>> replay = jrp.host.Replay(step, 8)
+            >>> replay.add(step)
+            >>> replay.update_rewards(replay.sample(1).index, [3.0])
+            >>> replay.sample(1).reward.tolist()
+            [3.0]
+        """
+        self._update(updating.update_rewards, index, reward)
 
     def can_sample(self, minimum: int = 1, *, per_env: bool = False) -> bool:
         """Returns whether enough transitions are stored to start sampling.
@@ -434,8 +532,7 @@ class Replay:
             >>> jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8).can_sample()
             False
         """
-        with self._turns.lock:
-            return bool(queries.can_sample(self._contents.buffer, minimum, per_env=per_env))
+        return bool(self._query(queries.can_sample, minimum, per_env=per_env))
 
     def stats(self) -> Stats:
         """Returns each environment's size, and counts of events such as overwritten transitions.
@@ -448,8 +545,7 @@ class Replay:
             >>> replay.stats().sizes.tolist()
             [0, 0]
         """
-        with self._turns.lock:
-            return to_host(queries.stats(self._contents.buffer))
+        return self._query(queries.stats)
 
     def save(
         self,
@@ -460,14 +556,15 @@ class Replay:
     ) -> Future[None] | None:
         """Writes a checkpoint that both `Replay.load` and `jaxreplay.load` can read.
 
-        The checkpoint has the contents at the time of the call. The observations are not copied to
-        RAM first, so calls that add steps wait until the save is complete. Sampling and priority
-        updates go on. As with `jaxreplay.save`, saving over an earlier checkpoint is atomic, and
-        writes only what has changed.
+        The checkpoint has the contents and the random stream at the time of the call. Large
+        observations are not copied first, so a call that adds steps waits if it would overwrite one
+        that is not yet saved. The oldest are saved first. As with `jaxreplay.save`, saving over an
+        earlier checkpoint is atomic, and writes only what has changed.
 
         Args:
             path: The checkpoint's folder or URL, which must be outside the `Replay`'s `directory`.
-            wait: If false, `save` returns at once, and a thread writes the checkpoint.
+            wait: If false, `save` returns at once, and a thread writes the checkpoint. If a save
+                to `path` is still waiting for its turn, this one takes its place.
             metadata: A dict of JSON values, which `jaxreplay.load_metadata` reads.
 
         Returns:
@@ -483,7 +580,7 @@ class Replay:
             ...     int(jrp.size(jrp.load(path)))
             1
         """
-        return saving.save(path, self._contents, self._turns, wait, metadata)
+        return checkpoint.save(path, self._worker, wait, metadata)
 
     def close(self) -> None:
         """Frees the observations, deletes their files, and makes waiting calls raise `Closed`.
@@ -494,13 +591,11 @@ class Replay:
         Example:
             >>> jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8).close()
         """
-        with self._turns.lock:
-            self._turns.close()
-            self._contents.close()
+        if not sys.is_finalizing():
+            self._worker.call(self._worker.close)
 
     def __len__(self) -> int:
-        with self._turns.lock:
-            return int(queries.size(self._contents.buffer))
+        return int(self._query(queries.size))
 
     def __enter__(self) -> Self:
         return self
@@ -509,7 +604,7 @@ class Replay:
         self.close()
 
     def __repr__(self) -> str:
-        place = "closed" if self._turns.closed else f"in {self._contents.directory or 'RAM'}"
+        place = "closed" if self._worker.closed else f"in {self._contents.directory or 'RAM'}"
         return f"Replay({len(self):,} of {self.capacity:,} transitions, {place})"
 
     def __reduce__(self) -> Any:
@@ -537,42 +632,62 @@ class Replay:
 
     def _limit_rate(self, limit: RateLimit | None) -> None:
         if limit is not None:
-            self._turns.balance = Balance(limit, len(self))
+            self._worker.balance = Balance(limit, len(self))
 
-    def _write(self, steps: Steps, block_length: int, timeout: float | None) -> None:
-        count = int(steps.mask.sum())
-        with self._turns.lock:
-            self._turns.wait("add", count, timeout)
-            with uninterrupted():
-                self._contents.write(steps, block_length)
-                self._turns.record("add", count)
+    def _extend(self, steps: Steps, timeout: float | None = None) -> None:
+        contents, worker = self._contents, self._worker
+        length = max(
+            WAITING_BYTES // (math.prod(steps.shape[1:]) * contents.record.itemsize or 1), 1
+        )
+        if steps.shape[0] <= length:
+            return worker.add(steps.records(contents.record), timeout)
 
-    def _sample(
-        self,
-        read: Callable[[Buffer, Key], Sampled],
-        batch_size: BatchSize,
-        key: Key | None,
-        timeout: float | None,
-    ) -> Sampled:
-        """Samples handles with `read`, and replaces them with their observations."""
-        rows = math.prod(scalars.batch_shape(batch_size))
-        with contextlib.ExitStack() as reading:
-            with self._turns.lock:
-                self._turns.wait("sample", rows, timeout)
-                next_key, key = _split(self._key) if key is None else (self._key, key)
-                observations = self._contents.observations
-                batch = to_host(read(self._contents.buffer, key))
-                # An actor may wait for the copy below while it holds the lock. A signal handler
-                # that ran during the copy and saved this `Replay` would then wait forever.
-                reading.enter_context(uninterrupted())
-                reading.enter_context(observations.protected((batch.obs, batch.next_obs)))
-                self._key = next_key
-                self._turns.record("sample", rows)
-            # Copying the observations takes most of the time, so other threads run meanwhile.
-            return batch.replace(
-                obs=observations.read(batch.obs, batch.valid.ndim),
-                next_obs=observations.read(batch.next_obs, batch.valid.ndim),
-            )
+        def work() -> None:
+            worker.write_steps()
+            for chunk in steps.chunks(length):
+                contents.write(chunk.records(contents.record))
+
+        envs = np.broadcast_to(steps.envs, steps.shape)
+        envs = envs.ravel() if steps.mask is None else envs[steps.mask]
+        return worker.call(work, "add", len(envs), timeout, envs)
+
+    def _sample(self, function: Any, static: Any, args: Any, key: Any, timeout: Any) -> Any:
+        check_not_tracing()
+        contents, key = self._contents, None if key is None else scalars.prng_key(key)
+
+        def work() -> Any:
+            stream, batch = contents.key, contents.read(function, static, args, key)
+            if not batch.valid.any():
+                contents.key = stream  # The batches must not depend on how often a call was tried.
+                raise NothingToSampleError
+            if not (frames := contents.frames):
+                return batch
+            return batch.replace(obs=frames.read(batch.obs), next_obs=frames.read(batch.next_obs))
+
+        return self._worker.call(work, "sample", math.prod(static[0]), timeout)
+
+    def _update(self, update: Callable[..., Buffer], *args: PyTree) -> None:
+        check_not_tracing()
+        # The caller waits for an accelerator to compute the values, so that the worker need not.
+        contents, worker, args = self._contents, self._worker, to_host(args)
+
+        def work() -> None:
+            worker.check_open()
+            contents.buffer = update(contents.buffer, *args, donate=True)
+
+        worker.call(work)
+
+    def _query(self, query: Callable[..., Result], *args: Any, **options: Any) -> Result:
+        check_not_tracing()
+        contents = self._contents
+        return self._worker.call(lambda: to_host(query(contents.buffer, *args, **options)))
+
+    def _inspect(self, function: Callable[[Buffer], Result]) -> Result:
+        def inspect(buffer: Buffer) -> Result:
+            self._worker.check_open()
+            return function(storage.with_source(buffer, self._source) if self._source else buffer)
+
+        return self._query(inspect)
 
 
 class _Destination:
@@ -582,15 +697,27 @@ class _Destination:
         self.replay = replay
 
     def write(self, steps: Transition, mask: np.ndarray, cut: np.ndarray) -> None:
-        reader, contents = self.replay._reader, self.replay._contents
-        checked = reader.read(contents.buffer, steps, None, mask, None, True)
-        contents.write(checked._replace(cut=cut[:, None]), contents.block_length)
+        self.replay._extend(
+            self.replay._reader.read(steps, None, mask, None, True)._replace(cut=cut)
+        )
 
     def __len__(self) -> int:
         return len(self.replay)
 
 
-@jit()
-def _split(key: Key) -> tuple[Key, Key]:
-    first, second = jax.random.split(key)
-    return first, second
+def _in_order(
+    beta: Any = 1.0,
+    uniform: Any = False,
+    normalize: Any = True,
+    newest: Any = None,
+    per_env: Any = False,
+    split: Any = None,
+) -> tuple[Any, ...]:
+    """Returns `DrawOptions` as the last arguments of `check_request`."""
+    return beta, uniform, normalize, newest, per_env, split
+
+
+def _sample_sequences(
+    buffer: Buffer, key: Key, shape: Shape, window: tuple[int, int, bool], request: Request
+) -> Sequence:
+    return read_sequences(buffer, draw_requested(buffer, key, shape, request), *window)

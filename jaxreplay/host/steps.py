@@ -1,4 +1,7 @@
-"""Validates the steps that an actor passes to a `Replay`, and cuts them into blocks."""
+"""Validates the steps that an actor passes to a `Replay`, and copies them into NumPy records.
+
+A record has one step of one environment. Records of many calls can be joined as plain bytes.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,107 +9,85 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxreplay.aliases import Shape
 from jaxreplay.checks import arrays
-from jaxreplay.host.observations import Handles, NewSteps
 from jaxreplay.host.transfers import to_host
-from jaxreplay.operations.staging import reject_staged
+from jaxreplay.operations.staging import HostChecker, Staged, host_specs, reject_staged
 from jaxreplay.operations.steps import StepChecker, check_priorities
 from jaxreplay.records import Transition
 from jaxreplay.storage import Buffer
 
+_HEADER = [("env", np.int32), ("priority", np.float32), ("has_priority", bool), ("cut", bool)]
+
+
+def record_of(spec: Transition) -> np.dtype[Any]:
+    leaves = [(f"leaf_{n}", x.dtype, x.shape) for n, x in enumerate(host_specs(spec))]
+    return np.dtype([*_HEADER, *leaves], align=True)
+
 
 class Steps(NamedTuple):
-    """Validated steps of some environments, in arrays with the leading axes `[time, len(envs)]`."""
+    """Validated steps, whose arrays are still the caller's and have the leading axes `shape`."""
 
-    transitions: Transition
-    mask: np.ndarray
-    priority: np.ndarray | None
-    envs: np.ndarray
-    cut: np.ndarray | None = None  # as in `extend_with_cuts`
+    shape: Shape
+    envs: Any  # the number of each environment on the last axis, or one number
+    leaves: list[Any]
+    mask: Any
+    priority: Any
+    cut: Any = None
 
-    def blocks(self, length: int) -> Iterator["Steps"]:
-        """Yields the steps in order, at most `length` at a time, and skips empty blocks."""
-        for start in range(0, len(self.mask), length):
-            times = slice(start, start + length)
-            if self.mask[times].any():
-                *block, cut = jax.tree.map(lambda x, times=times: x[times], (*self[:3], self.cut))
-                yield Steps._make([*block, self.envs, cut])
+    def records(self, record: np.dtype[Any]) -> np.ndarray:
+        """Returns a copy of the steps whose mask is true, in the order of time."""
+        result = np.zeros(self.shape, record)
+        result["env"] = self.envs
+        for name, leaf in zip(record.names[len(_HEADER) :], self.leaves, strict=True):  # type: ignore[index]
+            result[name] = leaf
+        if self.priority is not None:
+            result["priority"], result["has_priority"] = self.priority, True
+        if self.cut is not None:
+            result["cut"] = self.cut
+        return result.ravel() if self.mask is None else result[self.mask]
 
-    def observations(self) -> NewSteps:
-        """Returns the observations of the steps whose mask is true."""
-        (column, time), steps = np.nonzero(self.mask.T), self.transitions
-        obs, next_obs = (
-            [leaf[time, column] for leaf in jax.tree.leaves(tree)]
-            for tree in (steps.obs, steps.next_obs)
-        )
-        ends = (steps.terminated | steps.truncated)[time, column]
-        return NewSteps(self.envs[column], ends, obs, next_obs)
-
-    def for_buffer(
-        self, handles: Handles, length: int, num_envs: int | None
-    ) -> tuple[Transition, np.ndarray, np.ndarray | None, np.ndarray | None]:
-        """Returns the `(transitions, mask, priority, cut)` to write to a buffer of handles.
-
-        The arrays are padded to `[length, num_envs]` whichever environments and however many steps
-        an actor passed, so that `extend` is not compiled again for each actor.
-        """
-        column, time = np.nonzero(self.mask.T)
-        shape: tuple[int, ...] = length, num_envs or 1
-        # `source` gives the position in `self` that each padded step is copied from. The padding
-        # repeats a real step, whose values are known to be valid.
-        source, mask = np.zeros(shape, int), np.zeros(shape, bool)
-        source[time, self.envs[column]], mask[time, self.envs[column]] = np.arange(len(time)), True
-        if num_envs is None:
-            source, mask = source[:, 0], mask[:, 0]
-        rest = self.transitions.replace(obs=None, next_obs=None), self.priority, self.cut
-        at = time[source], column[source]
-        steps, priority, cut = jax.tree.map(lambda leaf: leaf[at], rest)
-        obs, next_obs = (
-            jax.tree.map(lambda _, rows=rows: rows[source], self.transitions.obs)
-            for rows in (handles.obs, handles.next_obs)
-        )
-        return steps.replace(obs=obs, next_obs=next_obs), mask, priority, cut
+    def chunks(self, length: int) -> Iterator["Steps"]:
+        """Yields the steps in parts of at most `length` along the time axis."""
+        for start in range(0, self.shape[0], length):
+            own = jax.tree.map(lambda x, start=start: x[start : start + length], self[2:])
+            yield Steps((min(length, self.shape[0] - start), *self.shape[1:]), self.envs, *own)
 
 
 class StepReader:
     """Turns the arguments of `Replay.add` and `Replay.extend` into `Steps`."""
 
-    def __init__(self, spec: Transition, num_envs: int | None) -> None:
-        self._spec, self._num_envs = spec, num_envs
-        self._checkers: dict[tuple[int | None, bool], StepChecker] = {}
+    def __init__(self, spec: Transition, shapes: Buffer) -> None:
+        self._spec, self._shapes, self._num_envs = spec, shapes, shapes.num_envs
+        self._all_envs = 0 if self._num_envs is None else np.arange(self._num_envs)
+        self._checkers: dict[tuple[int | None, bool], HostChecker] = {}
 
-    def read(
-        self, buffer: Buffer, steps: Any, envs: Any, mask: Any, priority: Any, has_time_axis: bool
-    ) -> Steps:
-        """Validates the arguments. Only the options of `buffer` are used, and not its arrays."""
+    def read(self, steps: Any, envs: Any, mask: Any, priority: Any, has_time_axis: bool) -> Steps:
+        envs, count = self._check_envs(envs)
+        if has_time_axis and isinstance(steps, Staged):
+            steps, mask = steps.unpack(count, mask)
         reject_staged(steps)
-        envs, count = self.check_envs(envs)
         if (checker := self._checkers.get((count, has_time_axis))) is None:
-            checker = StepChecker(self._spec, count, True, has_time_axis)
-            self._checkers[count, has_time_axis] = checker
-        steps, mask, priority = to_host((steps, mask, priority))
-        leaves, mask, rows = checker.leaves(steps, mask)
-        checker.check_discount(leaves, mask)
+            full = StepChecker(self._spec, count, True, has_time_axis)
+            checker = self._checkers[count, has_time_axis] = HostChecker(full, self._spec, to_host)
+        leaves, mask, shape = (checker.check_fully if has_time_axis else checker.check)(steps, mask)
         if priority is not None:
             each = "step" if has_time_axis else "environment"
-            priority = check_priorities(buffer, priority, rows, each)
-        shape = rows[0] if has_time_axis else 1, len(envs)
-        steps, mask, priority = jax.tree.map(
-            lambda leaf: leaf.reshape(*shape, *leaf.shape[len(rows) :]),
-            (checker.schema.unflatten(leaves), mask, priority),
-        )
-        return Steps(steps, np.ones(shape, bool) if mask is None else mask, priority, envs)
+            priority = check_priorities(self._shapes, to_host(priority), shape, each)
+        return Steps(shape, envs, leaves, mask, priority)
 
-    def check_envs(self, envs: Any) -> tuple[np.ndarray, int | None]:
+    def _check_envs(self, envs: Any) -> tuple[Any, int | None]:
         """Returns the environments' numbers, and the length of their axis or None for no axis."""
         if envs is None:
-            return np.arange(self._num_envs or 1), self._num_envs
+            return self._all_envs, self._num_envs
         if self._num_envs is None:
             raise ValueError(
                 "envs was given, but this Replay was made without num_envs. Pass num_envs to "
                 "Replay, with the total number of environments of all actors."
             )
-        numbers = np.asarray(arrays.as_array("envs", envs))
+        if type(envs) is int and 0 <= envs < self._num_envs:
+            return envs, None
+        numbers = np.array(envs if type(envs) in (list, range) else arrays.as_array("envs", envs))
         if (numbers.size and numbers.dtype.kind not in "iu") or numbers.ndim > 1:
             raise TypeError(
                 f"envs must be an integer or a list of integers, got {envs!r}. To choose "
@@ -123,4 +104,4 @@ class StepReader:
                 f"envs lists an environment twice: {listed}. To add several steps of one "
                 f"environment, use extend."
             )
-        return np.array(listed, int), len(listed) if numbers.ndim else None
+        return numbers, len(listed) if numbers.ndim else None

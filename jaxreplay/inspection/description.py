@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreplay.aliases import Replay
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.inspection.concentration import Concentration, measure_priorities
 from jaxreplay.inspection.diagnosis import diagnose
@@ -59,7 +60,7 @@ class Description:
         return "\n\n".join([self._table, *(warnings or ["No warnings."])])
 
 
-def describe(buffer: Buffer | Ring | Pool) -> Description:
+def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
     """Summarizes what a buffer, ring or pool contains, and warns about likely mistakes.
 
     The summary says how full the buffer is, and gives each field's memory, range and number of NaN
@@ -70,7 +71,7 @@ def describe(buffer: Buffer | Ring | Pool) -> Description:
     large buffer, and cannot be called inside `jit`.
 
     Args:
-        buffer: A buffer, ring or pool. A buffer or ring may be sharded.
+        buffer: A buffer, ring, pool or `host.Replay`. A buffer or ring may be sharded.
 
     Returns:
         A `Description`, which prints as a table. Its `warnings` is a tuple of strings.
@@ -81,6 +82,8 @@ def describe(buffer: Buffer | Ring | Pool) -> Description:
         >>> description.warnings[0].partition(".")[0]
         'reward has 1 NaN or infinite value'
     """
+    if isinstance(buffer, Replay):
+        return buffer._inspect(describe)  # noqa: SLF001
     check_scannable("describe", buffer)
     counters, sizes = read_counters(buffer), np.asarray(Ranked(buffer, drawable=False).sizes)
     stored = episodes(buffer) if isinstance(buffer, Buffer) else None
@@ -102,7 +105,7 @@ def _overview(store: Buffer | Ring | Pool, sizes: Any, counters: Counters) -> It
     size, unit = sizes.sum(), "transitions" if isinstance(store, Buffer) else "items"
     yield (
         f"{type(store).__name__}: {size:,} of {store.capacity:,} {unit} "
-        f"({100 * int(size) // store.capacity}% full), {format_bytes(size_of(store))}"
+        f"({100 * int(size) // store.capacity}% full), {format_bytes(Metadata(store).nbytes)}"
     )
     if len(sizes) > 1:
         low, high = sizes.min(), sizes.max()
@@ -131,7 +134,7 @@ def _field_table(store: Buffer | Ring | Pool, fields: dict[str, Field]) -> Itera
         rows.append([name, kind, format_bytes(field.nbytes), *limits, f"{field.non_finite:,}"])
     arrays = large_arrays(store)
     priorities = size_of([arrays["priority tree"], arrays["priorities of starts"]])
-    rest = size_of(store) - priorities - sum(field.nbytes for field in fields.values())
+    rest = Metadata(store).nbytes - priorities - sum(field.nbytes for field in fields.values())
     for name, nbytes in {"(priorities)": priorities, "(bookkeeping)": rest}.items():
         if nbytes:
             rows.append([name, "", format_bytes(nbytes), "", "", ""])

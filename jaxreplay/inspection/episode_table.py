@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from numpy.typing import NDArray
 
+from jaxreplay.aliases import Replay
 from jaxreplay.records import Index
 from jaxreplay.storage import Buffer, Cursor, Metadata, check_scannable, scan
 
@@ -48,7 +49,7 @@ class Episodes(struct.PyTreeNode):
     index: Index
 
 
-def episodes(buffer: Buffer) -> Episodes:
+def episodes(buffer: Buffer | Replay) -> Episodes:
     """Returns the length, total reward and ending of every episode that a buffer stores.
 
     The result includes episodes that are still running, and episodes whose first steps have been
@@ -57,7 +58,7 @@ def episodes(buffer: Buffer) -> Episodes:
     between training steps and not inside `jit`.
 
     Args:
-        buffer: A buffer from `init`, which may be sharded.
+        buffer: A buffer from `init`, which may be sharded, or a `host.Replay`.
 
     Returns:
         An `Episodes` of NumPy arrays, each with a leading axis of shape `[episodes]`.
@@ -70,6 +71,8 @@ def episodes(buffer: Buffer) -> Episodes:
         >>> stored.length.tolist(), stored.whole.tolist()
         ([3, 2], [True, False])
     """
+    if isinstance(buffer, Replay):
+        return buffer._inspect(episodes)  # noqa: SLF001
     check_scannable("episodes", buffer, Buffer)
     reward_spec = Metadata(buffer).spec.reward
     # Each chunk is reduced at once to one entry for each episode in it, so that memory grows with

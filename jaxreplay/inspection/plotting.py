@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from jaxreplay.aliases import Replay
 from jaxreplay.checks.packages import require
 from jaxreplay.checks.scalars import is_real
 from jaxreplay.inspection.concentration import measure_priorities
@@ -31,7 +32,7 @@ _MAX_LINES = 10  # the number of colours in matplotlib's default cycle
 _TIME_LABEL = "Steps added per environment"
 
 
-def plot(buffer: Buffer | Ring) -> Figure:
+def plot(buffer: Buffer | Ring | Replay) -> Figure:
     """Draws a buffer's episode returns over time, its episode lengths and its priorities.
 
     Returns and lengths are those of the episodes that have ended and are stored from their first
@@ -42,7 +43,7 @@ def plot(buffer: Buffer | Ring) -> Figure:
     This function needs matplotlib, from the `plot` extra, and cannot be called inside `jit`.
 
     Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`, which may be sharded. For a pool,
+        buffer: A buffer, a ring or a `host.Replay`. A buffer or ring may be sharded. For a pool,
             use `describe`.
 
     Returns:
@@ -55,6 +56,8 @@ def plot(buffer: Buffer | Ring) -> Figure:
         >>> [axes.get_title() for axes in figure.axes]
         ['Episode returns', 'Episode lengths']
     """
+    if isinstance(buffer, Replay):
+        return buffer._inspect(plot)  # noqa: SLF001
     check_scannable("plot", buffer, Buffer | Ring)
     prioritized = Metadata(buffer).prioritized
     count = 2 + prioritized

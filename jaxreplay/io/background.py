@@ -1,59 +1,118 @@
-"""Runs saves in background threads, one after another for each checkpoint."""
+"""Runs saves in other threads, one after another for each checkpoint.
 
+Python runs signal handlers only in the main thread. That thread takes no lock here, so a handler
+can save at any moment, even in the middle of another save to the same checkpoint.
+"""
+
+import _thread
 import dataclasses
 import functools
 import logging
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 _LOG = logging.getLogger("jaxreplay")
+# A waiting thread wakes this often, in seconds. Python notices Ctrl-C only when it is awake, if the
+# operating system gave the signal to another thread.
+_WAKE_PERIOD = 0.1
+
+
+class Outcome:
+    """A result that one thread waits for. Unlike a `Future`, it is safe to interrupt that wait."""
+
+    __slots__ = ("_ready", "_value")
+
+    def __init__(self) -> None:
+        self._ready = threading.Lock()
+        self._ready.acquire()
+        self._value: tuple[Any, BaseException | None] | None = None
+
+    def set(self, result: Any, error: BaseException | None = None) -> None:
+        self._value = result, error
+        self._ready.release()
+
+    def wait(self) -> None:
+        while self._value is None:
+            self._ready.acquire(timeout=_WAKE_PERIOD)
+
+    def result(self) -> Any:
+        self.wait()
+        (result, error), self._value = self._value or (None, None), (None, None)
+        if error is None:
+            return result
+        try:
+            raise error
+        finally:
+            del error  # Otherwise the error's traceback would keep this frame's callers alive.
 
 
 @dataclasses.dataclass
-class _Save:
+class Save:
     write: Callable[[], None]
     skippable: bool
+    # The caller that waits for the save gets its error, which is then not logged.
+    outcome: Outcome | None = None
+    cancelled: bool = False
     future: Future[None] = dataclasses.field(default_factory=Future)
+    finished: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
 # Maps a checkpoint's address to its unfinished saves. The first of them is being written.
-_pending: dict[str, list[_Save]] = {}
-_lock = threading.Lock()
+_pending: dict[str, list[Save]] = {}
+_lock, _current = threading.Lock(), threading.local()
 
 
-def submit(address: str, write: Callable[[], None], skippable: bool = True) -> Future[None]:
-    """Calls `write` in a thread, after the earlier saves to `address` have finished.
+def submit(address: str, save: Save) -> Future[None]:
+    """Writes `save` in a thread, after the earlier saves to `address` have finished.
 
     Each unfinished save holds a copy of a buffer. So that copies do not pile up, a `skippable` save
     that has not started yet gives its place to the next save, and the two share one future.
     """
-    is_exiting = not threading.main_thread().is_alive()
-    with _lock:
-        earlier = _unfinished(address)
-        if len(earlier) > 1 and earlier[-1].skippable:
-            earlier[-1].write, earlier[-1].skippable = write, skippable
-            return earlier[-1].future
-        save = _Save(write, skippable)
-        save.future.set_running_or_notify_cancel()  # A save cannot be cancelled.
-        # Each save has its own thread, so a future's callback cannot hold up the next save.
-        work = functools.partial(_work, address, save, [x.future for x in earlier])
-        if not is_exiting:
-            threading.Thread(target=work, name="jaxreplay", daemon=False).start()
-        _pending[address] = [*earlier, save]
-    if is_exiting:  # Python does not wait for a thread that an `atexit` handler starts.
-        work()
-    return save.future
+    return off_main_thread(functools.partial(_submit, address, save))
+
+
+def complete(save: Save, start: Callable[[], object]) -> None:
+    """Calls `start`, which submits `save`, and waits for it. Ctrl-C gives the save up."""
+    save.outcome = Outcome()
+    try:
+        start()
+        save.outcome.wait()
+    except BaseException:
+        save.cancelled = True
+        raise
+    save.outcome.result()
+
+
+def check_not_cancelled() -> None:
+    if getattr(_current, "save", None) and _current.save.cancelled:
+        raise InterruptedError("The save was interrupted. Any earlier checkpoint is kept.")
 
 
 def wait_for(address: str, at_most: int = 0) -> None:
-    """Waits until no more than `at_most` background saves to `address` are unfinished."""
-    with _lock:
-        saves = _unfinished(address)
-    wait([save.future for save in saves[: max(len(saves) - at_most, 0)]])
+    """Waits until no more than `at_most` saves to `address` are unfinished."""
+    saves = _pending.get(address, [])
+    for save in saves[: max(len(saves) - at_most, 0)]:
+        off_main_thread(save.finished.wait)
+
+
+def off_main_thread(function: Callable[[], T]) -> T:
+    """Returns `function()`, which no signal handler can interrupt."""
+    if threading.current_thread() is not threading.main_thread() or _is_exiting():
+        return function()
+    outcome = Outcome()
+
+    def run() -> None:
+        try:
+            outcome.set(function())
+        except BaseException as error:
+            outcome.set(None, error)
+
+    _thread.start_new_thread(run, ())  # `threading.Thread.start` would take locks in this thread
+    return outcome.result()
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -76,24 +135,50 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-def _unfinished(address: str) -> list[_Save]:
-    return [save for save in _pending.get(address, []) if not save.future.done()]
+def _is_exiting() -> bool:
+    return not threading.main_thread().is_alive()
 
 
-def _work(address: str, save: _Save, earlier: list[Future[None]]) -> None:
-    wait(earlier)
+def _submit(address: str, save: Save) -> Future[None]:
+    with _lock:
+        earlier = _pending.get(address, [])
+        # A save that somebody waits for may yet be cancelled, so it replaces none.
+        if len(earlier) > 1 and earlier[-1].skippable and save.outcome is None:
+            earlier[-1].write, earlier[-1].skippable = save.write, save.skippable
+            return earlier[-1].future
+        save.future.set_running_or_notify_cancel()  # A save cannot be cancelled by its future.
+        # Each save has its own thread, so a future's callback cannot hold up the next save.
+        work = functools.partial(_work, address, save, [x.finished for x in earlier])
+        if not (is_exiting := _is_exiting()):
+            threading.Thread(target=work, name="jaxreplay", daemon=False).start()
+        _pending[address] = [*earlier, save]
+    if is_exiting:  # Python does not wait for a thread that an `atexit` handler starts.
+        work()
+    return save.future
+
+
+def _work(address: str, save: Save, earlier: list[threading.Event]) -> None:
+    for finished in earlier:
+        finished.wait()
     with _lock:
         write = vars(save).pop("write")  # `write` holds the copy of the buffer.
+    _current.save, failure = save, None
     try:
         write()
     except BaseException as error:
-        _LOG.exception("The background save to %s failed.", address)
+        if save.outcome is None:
+            _LOG.exception("The background save to %s failed.", address)
         traceback.clear_frames(error.__traceback__)  # They refer to the copy too.
-        del write
-        save.future.set_exception(error)
-    else:
-        del write
-        save.future.set_result(None)
+        failure = error
+    del write, _current.save
     with _lock:
-        if not _unfinished(address):
-            _pending.pop(address, None)
+        _pending[address] = [each for each in _pending[address] if each is not save]
+        if not _pending[address]:
+            del _pending[address]
+    save.finished.set()
+    if save.outcome is not None:
+        save.outcome.set(None, failure)
+    elif failure is None:
+        save.future.set_result(None)
+    else:
+        save.future.set_exception(failure)

@@ -12,12 +12,14 @@ therefore share one file, called a *part*. The table's *block list* says where e
                                              part 2:  a2 b2    (the newest blocks)
 """
 
+import collections
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreplay.io import background, parts
@@ -49,24 +51,54 @@ def write(
 
     `old_parts` and `old_list` are those records from the earlier checkpoint, if there is one.
     """
-    intact = background.in_thread(lambda: [parts.is_intact(data, part) for part in old_parts])
-    blocks = _cut(source)
-    blocks["digest"] = _digests(source, blocks)
-    part, offset = _find(data, blocks["digest"], old_list)
+    blocks, records, known = _cut(source), [*old_parts], _known(data, old_list)
+    part, offset = np.full((2, len(blocks["rows"])), -1, np.int64)
+    digests, intact = [np.zeros((0, _DIGEST_BYTES), np.uint8)], _check_in_thread(data, old_parts)
+    waiting: list[tuple[np.ndarray, Table]] = []  # blocks and their rows, for the next new part
+
+    def write_waiting() -> None:
+        chosen = np.concatenate([numbers for numbers, _ in waiting])
+        columns = jax.tree.map(
+            lambda *x: np.concatenate(x) if x[1:] else x[0], *(x for _, x in waiting)
+        )
+        part[chosen], offset[chosen] = len(records), _starts(blocks["rows"][chosen])
+        records.append(parts.write(data, f"{name}-{len(records)}", columns))
+        waiting.clear()
+
+    def keep(chosen: np.ndarray, columns: Table, firsts: np.ndarray) -> None:
+        """Queues the blocks `chosen`, whose rows begin at `firsts` in `columns`."""
+        rows = _ranges(firsts, blocks["rows"][chosen])
+        if (
+            sum(blocks["rows"][x].sum() for x, _ in waiting) + len(rows) > source.rows_per_part
+            and waiting
+        ):
+            write_waiting()
+        is_all = np.array_equal(rows, np.arange(len(next(iter(columns.values()), rows))))
+        waiting.append(
+            (chosen, columns if is_all else {key: x[rows] for key, x in columns.items()})
+        )
+
+    # Each row is read once, oldest first, so that a `Replay` can soon overwrite its oldest rows.
+    for chosen, columns, own in _hashed(source, blocks):
+        digests.append(own)
+        part[chosen], offset[chosen] = np.array([known.get(bytes(x), (-1, -1)) for x in own]).T
+        if (changed := np.array([x < 0 or not intact[x].result() for x in part[chosen]])).any():
+            part[chosen[changed]] = -1
+            keep(chosen[changed], columns, _starts(blocks["rows"][chosen])[changed])
 
     # A part is kept only while at least half of its rows are in use, so the folder never needs more
     # than twice the space of a first save.
-    used = np.bincount(part[part >= 0], blocks["rows"][part >= 0], len(old_parts))
-    sizes = np.array([*map(parts.count_rows, old_parts)])
-    kept = np.flatnonzero(np.array(intact.result(), bool) & (2 * used >= sizes))
-    records = [old_parts[number] for number in kept]
-    changed, part = np.flatnonzero(~np.isin(part, kept)), np.searchsorted(kept, part)
-    for chosen, columns in _batches(source, blocks, changed):
-        part[chosen], offset[chosen] = len(records), _starts(blocks["rows"][chosen])
-        records.append(parts.write(data, f"{name}-{len(records)}", columns))
-    blocks |= {"part": part, "offset": offset}
+    for number, record in enumerate(old_parts):
+        chosen = np.flatnonzero(part == number)
+        if 0 < 2 * blocks["rows"][chosen].sum() < parts.count_rows(record):
+            keep(chosen, parts.read(data, record), offset[chosen])
+    if waiting:
+        write_waiting()
+    wait(intact)
+    kept, part = np.unique(part, return_inverse=True)
+    blocks |= {"digest": np.concatenate(digests), "part": part, "offset": offset}
     columns = {k: x if k == "digest" else x.astype(np.int32) for k, x in blocks.items()}
-    return records, parts.write(data, f"{name}-blocks", columns)
+    return [records[number] for number in kept], parts.write(data, f"{name}-blocks", columns)
 
 
 def locate(blocks: Table, count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -100,18 +132,24 @@ def _cut(source: Source) -> Table:
     return {"stream": env, "rank": ranks[env, number], "rows": rows[env, number]}
 
 
-def _digests(source: Source, blocks: Table) -> np.ndarray:
-    """Returns the digest of each block, as an array of shape `[blocks, _DIGEST_BYTES]`."""
+def _hashed(source: Source, blocks: Table) -> Iterator[tuple[np.ndarray, Table, np.ndarray]]:
+    """Yields the numbers of some blocks, their rows, and a digest for each block."""
     slots = source.extent.slot(blocks["stream"], blocks["rank"])
     positions = np.c_[blocks["stream"], slots, blocks["rows"]].astype(np.int64)
-    jobs: list[Future[bytes]] = []
-    for chosen, columns in _batches(source, blocks, np.arange(len(slots))):
-        # Threads hash the rows while the next ones are read. Waiting here bounds the memory.
+    jobs: collections.deque[tuple[np.ndarray, Table, Future[bytes]]] = collections.deque()
+
+    def oldest() -> tuple[np.ndarray, Table, np.ndarray]:
+        chosen, columns, job = jobs.popleft()
+        return chosen, columns, np.frombuffer(job.result(), np.uint8).reshape(-1, _DIGEST_BYTES)
+
+    # Threads hash the rows while the next ones are read. Waiting for them bounds the memory.
+    for chosen, columns in _batches(source, blocks):
+        hashing = background.in_thread(functools.partial(_hash, positions[chosen], columns))
+        jobs.append((chosen, columns, hashing))
         if len(jobs) >= _HASHING_THREADS:
-            jobs[-_HASHING_THREADS].result()
-        jobs.append(background.in_thread(functools.partial(_hash, positions[chosen], columns)))
-    digests = b"".join(job.result() for job in jobs)
-    return np.frombuffer(digests, np.uint8).reshape(-1, _DIGEST_BYTES)
+            yield oldest()
+    while jobs:
+        yield oldest()
 
 
 def _hash(positions: np.ndarray, columns: Table) -> bytes:
@@ -129,26 +167,38 @@ def _hash(positions: np.ndarray, columns: Table) -> bytes:
     return b"".join(digests)
 
 
-def _find(data: Data, digests: np.ndarray, old_list: Json | None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the earlier checkpoint's part and first row for each digest, or -1 if it has none."""
-    known = {}
-    if old_list is not None and parts.is_intact(data, old_list):
-        old = parts.read(data, old_list)
-        where = np.c_[old["part"], old["offset"]].tolist()
-        known = dict(zip(map(bytes, old["digest"]), where, strict=True))
-    found = np.array([known.get(bytes(x), (-1, -1)) for x in digests], np.int64).reshape(-1, 2)
-    return found[:, 0], found[:, 1]
+def _known(data: Data, old_list: Json | None) -> dict[bytes, list[int]]:
+    """Returns the earlier checkpoint's part and first row for each of its digests."""
+    if old_list is None or not parts.is_intact(data, old_list):
+        return {}
+    old = parts.read(data, old_list)
+    where = np.c_[old["part"], old["offset"]].tolist()
+    return dict(zip(map(bytes, old["digest"]), where, strict=True))
 
 
-def _batches(
-    source: Source, blocks: Table, numbers: np.ndarray
-) -> Iterator[tuple[np.ndarray, Table]]:
-    """Reads the blocks in `numbers`, and yields as many at a time as fit in a part, with rows."""
-    starts = _starts(blocks["rows"][numbers])
-    ends, done = starts + blocks["rows"][numbers], 0
-    while done < len(numbers):
+def _check_in_thread(data: Data, old_parts: list[Json]) -> list[Future[bool]]:
+    """Returns whether each part is intact, as futures that are resolved in order."""
+    results = [Future[bool]() for _ in old_parts]
+
+    def check() -> None:
+        for part, result in zip(old_parts, results, strict=True):
+            try:
+                result.set_result(parts.is_intact(data, part))
+            except Exception as error:
+                result.set_exception(error)
+
+    background.in_thread(check)
+    return results
+
+
+def _batches(source: Source, blocks: Table) -> Iterator[tuple[np.ndarray, Table]]:
+    """Reads the blocks, and yields the numbers and rows of as many at a time as fit in a part."""
+    starts = _starts(blocks["rows"])
+    ends, done = starts + blocks["rows"], 0
+    while done < len(starts):
+        background.check_not_cancelled()
         stop = int(np.searchsorted(ends, starts[done] + source.rows_per_part, side="right"))
-        chosen, done = numbers[done:stop], stop
+        chosen, done = np.arange(done, stop), stop
         rows = blocks["rows"][chosen]
         env, rank = np.repeat(blocks["stream"][chosen], rows), _ranges(blocks["rank"][chosen], rows)
         yield chosen, source.read(env, rank)

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import jax
 
-from jaxreplay.aliases import Device, FlashbaxState
+from jaxreplay.aliases import Device, FlashbaxState, Replay
 from jaxreplay.checks import scalars
 from jaxreplay.checks.records import is_flashbax_state
 from jaxreplay.io import (
@@ -36,7 +36,6 @@ from jaxreplay.io.description import (
     spec_of,
 )
 from jaxreplay.io.places import Data, Place
-from jaxreplay.io.signals import uninterrupted
 from jaxreplay.io.structure import Json
 from jaxreplay.runtime.placement import as_device
 from jaxreplay.storage import Store, check_not_donated
@@ -111,6 +110,8 @@ def save(
         ...     jrp.peek(jrp.load(path)).data.tolist()
         [7, 0, 0, 0]
     """
+    if isinstance(buffer, Replay):
+        raise TypeError("To save a Replay, call its own method, as in replay.save(path).")
     place, description = places.resolve(path), _describe("buffer", buffer)
     wait = scalars.switch("wait", wait)
     if any(map(scalars.is_traced, jax.tree.leaves(buffer))):
@@ -133,19 +134,17 @@ def save(
         )
     else:
         local, write = flashbax_states.arrays_of(buffer), _write_flashbax_state
-    # A signal handler that saved to this path would wait for ever for the lock held below.
-    with uninterrupted(delay_ctrl_c=False):
-        if wait:
-            background.wait_for(str(place))
-            write(place, description, local)
-            return None
+    if not wait:
         if multiprocess:
             # The processes could disagree on which saves to skip, so a save waits for its turn.
             background.wait_for(str(place), at_most=1)
-        write = functools.partial(write, place, description, pieces.copy_to_host(local))
-        return background.submit(
-            str(place), pieces.with_x64_setting(write), skippable=not multiprocess
-        )
+        local = pieces.copy_to_host(local)
+    write = pieces.with_x64_setting(functools.partial(write, place, description, local))
+    job = background.Save(write, skippable=not (wait or multiprocess))
+    if not wait:
+        return background.submit(str(place), job)
+    background.complete(job, lambda: background.submit(str(place), job))
+    return None
 
 
 def load(

@@ -39,6 +39,8 @@ class Outside(NamedTuple):
     # the observations of environment `env[i]`. When saving, it gets references and returns
     # observations. When loading, it gets observations and returns references.
     convert: Callable[[np.ndarray, np.ndarray, parts.Table], parts.Table]
+    # Takes `(env, rank)` once a save has read those observations, which it does oldest first.
+    release: Callable[[np.ndarray, np.ndarray], None] = lambda env, rank: None
 
 
 def part_bytes(total: int) -> int:
@@ -68,7 +70,8 @@ def write(
         streams = storage.export_streams(value)
         extents = storage.table_extents(value, streams)
     tables, lists = {"streams": [parts.write(data, f"streams-{first_stream}-0", streams)]}, {}
-    for table, extent in extents.items():
+    # The observations come first, because a `Replay` cannot overwrite them until they are saved.
+    for table, extent in sorted(extents.items(), key=lambda item: item[0] != "observations"):
         tables[table], lists[table] = blocks.write(
             data,
             f"{table}-{first_stream}",
@@ -165,7 +168,10 @@ def _source(
         # Every call has the same length, so only the first save compiles anything.
         padded = (_padded(x.astype(np.int32), rows_per_part) for x in (env, rank))
         columns = {key: np.asarray(x)[: len(env)] for key, x in export(store, *padded).items()}
-        return outside.convert(env, extent.slot(env, rank), columns) if outside else columns
+        if outside:
+            columns = outside.convert(env, extent.slot(env, rank), columns)
+            outside.release(env, rank)
+        return columns
 
     return blocks.Source(extent, row_bytes, rows_per_part, read)
 

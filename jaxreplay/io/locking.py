@@ -4,10 +4,13 @@ import contextlib
 import errno
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+
+from jaxreplay.io.background import check_not_cancelled
 
 _LOG = logging.getLogger("jaxreplay")
 # The seconds to wait before the first message, and between later messages.
@@ -17,21 +20,24 @@ PATIENCE, REMINDER = 3.0, 60.0
 @contextlib.contextmanager
 def locked(file: Path) -> Iterator[None]:
     """Holds a lock on `file`. The operating system releases the lock if the process dies."""
-    lock, timeout = filelock.FileLock(file), PATIENCE
-    while not _acquire(lock, file, timeout):
+    lock, due = filelock.FileLock(file), time.monotonic() + PATIENCE
+    while not acquire(lock, file, min(PATIENCE, 1)):
+        check_not_cancelled()
+        if time.monotonic() < due:
+            continue
         _LOG.warning(
             "jaxreplay is waiting for the lock %s, because another process is using this "
             "checkpoint. If no such process is running on any machine, delete that file.",
             file,
         )
-        timeout = REMINDER
+        due = time.monotonic() + REMINDER
     try:
         yield
     finally:
         lock.release()
 
 
-def _acquire(lock: filelock.BaseFileLock, file: Path, timeout: float) -> bool:
+def acquire(lock: filelock.BaseFileLock, file: Path, timeout: float) -> bool:
     """Returns whether the lock was acquired within `timeout` seconds."""
     try:
         try:
@@ -45,7 +51,7 @@ def _acquire(lock: filelock.BaseFileLock, file: Path, timeout: float) -> bool:
             raise
         raise OSError(
             f"Cannot lock {file}, because its file system does not support file locks ({error}). "
-            f"Without a lock, two saves could destroy each other's data. Save to another file "
+            f"Without a lock, two processes could destroy each other's data. Use another file "
             f"system, or mount this one with locks (on Lustre, with the option flock)."
         ) from error
     return True

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxreplay.io import manifest
+from jaxreplay.io import background, manifest
 from jaxreplay.io.bucket import Bucket
 from jaxreplay.io.folder import Folder
 from jaxreplay.io.structure import Json
@@ -118,4 +118,5 @@ def commit(data: Data, contents: Json) -> None:
                 f"The save to {data.place} failed, because {file} is missing or incomplete. Any "
                 f"earlier checkpoint is kept. Check that no other process deletes files there."
             )
+    background.check_not_cancelled()
     data.place.commit(manifest.encode(contents), data.name)

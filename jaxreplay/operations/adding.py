@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -107,13 +105,11 @@ def extend(
 
 
 def extend_with_cuts(
-    buffer: Buffer, transitions: Transition, mask: np.ndarray, priority: Any, cut: np.ndarray | None
+    buffer: Buffer, transitions: Transition, mask: np.ndarray, cut: np.ndarray
 ) -> Buffer:
     """Does what `extend(donate=True)` does. `cut` marks the last step of a part of an episode."""
-    steps = check_steps(buffer, transitions, mask, priority, has_time_axis=True)
-    if cut is None or not cut.any():
-        return _extend(buffer, steps, donate=True)
-    return _extend(buffer, (*steps, cut), donate=True)
+    steps = check_steps(buffer, transitions, mask, None, has_time_axis=True)
+    return _extend(buffer, (*steps, cut) if cut.any() else steps, donate=True)
 
 
 def clear(buffer: AnyKind, *, donate: bool = False) -> AnyKind:

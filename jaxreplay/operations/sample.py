@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Any, overload
 
 from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.records import Batch, Items
 from jaxreplay.sampling.draw import Request, check_request, draw_requested
 from jaxreplay.sampling.split import check_stays_on_side
-from jaxreplay.storage import Buffer, Partition, Pool, Ring, Split, check_store, compiled
+from jaxreplay.storage import Buffer, Partition, Pool, Ring, Split, Store, check_store, compiled
 from jaxreplay.views.horizon import Horizon, check_horizon
 from jaxreplay.views.items import read_items
 from jaxreplay.views.transitions import read_transitions
@@ -100,19 +100,28 @@ def sample(
         ((2, 3), [0.5, 0.5])
     """
     check_store(buffer)
-    horizon = check_horizon(buffer, n_step, max_n_step, gamma)
-    key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    request = check_request(
-        buffer, shape, beta, uniform, normalize, newest, per_env, split, axis_name
+    key, options = scalars.prng_key(key), (beta, uniform, normalize, newest, per_env, split)
+    checked = check_sample(buffer, batch_size, n_step, max_n_step, gamma, *options, axis_name)
+    return compiled_sample(buffer, key, *checked)
+
+
+def check_sample(
+    buffer: Store, batch_size: Any, n_step: Any, max_n_step: Any, gamma: Any, *options: Any
+) -> tuple[Shape, Request, Horizon]:
+    """Validates the arguments of `sample`. `options` are the last ones of `check_request`."""
+    horizon, shape = (
+        check_horizon(buffer, n_step, max_n_step, gamma),
+        scalars.batch_shape(batch_size),
     )
-    if split is not None:
+    request = check_request(buffer, shape, *options)
+    if request.split is not None:
         read = f"{'n_step' if max_n_step is None else 'max_n_step'}={max_n_step or n_step}"
         check_stays_on_side(buffer, horizon.most, 0, False, read)
-    return _sample(buffer, key, shape, request, horizon)
+    return shape, request, horizon
 
 
 @compiled(returns=Partition.BATCH, static=("shape",))
-def _sample(
+def compiled_sample(
     store: Buffer | Ring | Pool, key: Key, shape: Shape, request: Request, horizon: Horizon
 ) -> Batch | Items:
     drawn = draw_requested(store, key, shape, request)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Any, overload
 
 from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar
 from jaxreplay.options import Starts
@@ -105,6 +105,28 @@ def sample_sequences(
         [[0, 0], [1, 1], [2, 2]]
     """
     check_store(buffer, Buffer | Ring)
+    length, burn_in, cross_episodes = check_sequences(
+        buffer, length, burn_in, cross_episodes, split
+    )
+    drawn = draw(
+        buffer,
+        key,
+        batch_size,
+        beta=beta,
+        uniform=uniform,
+        normalize=normalize,
+        per_env=per_env,
+        newest=newest,
+        split=split,
+        axis_name=axis_name,
+    )
+    return sequences(buffer, drawn, length, burn_in=burn_in, cross_episodes=cross_episodes)
+
+
+def check_sequences(
+    buffer: Buffer | Ring, length: Any, burn_in: Any, cross_episodes: Any, split: Any
+) -> tuple[int, int, bool]:
+    """Validates the window of `sample_sequences`, and fills in the defaults from its `Starts`."""
     starts = Metadata(buffer).starts
     if length is None and (starts is None or starts.episodes):
         raise ValueError(
@@ -119,16 +141,4 @@ def sample_sequences(
     )
     if check_split(split) is not None:
         check_stays_on_side(buffer, length, burn_in, cross_episodes, "Each sequence")
-    drawn = draw(
-        buffer,
-        key,
-        batch_size,
-        beta=beta,
-        uniform=uniform,
-        normalize=normalize,
-        per_env=per_env,
-        newest=newest,
-        split=split,
-        axis_name=axis_name,
-    )
-    return sequences(buffer, drawn, length, burn_in=burn_in, cross_episodes=cross_episodes)
+    return length, burn_in, cross_episodes

@@ -68,8 +68,7 @@ class Staging:
         # One NumPy array for each field of a step, and one for the mask. They are views of
         # `_packed`, so `add` stores a step by writing to them.
         *self._columns, self._mask = self._packing.split(self._packed)
-        self._repeats = self._checker.repeat_checker([each.dtype for each in self._columns])
-        self._pause = 0  # the number of steps until the quick check is tried again
+        self._quick = HostChecker(self._checker, self._packing.host_specs[:-1])
         self._lock = threading.Lock()  # guards `_count` and the contents of `_packed`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,7 +108,7 @@ class Staging:
             >>> staging
             Staging(1 of 8 steps)
         """
-        values, mask = self._check(transition, mask)
+        values, mask, _ = self._quick.check(transition, mask)
         with self._lock:
             row = self._count
             if row == len(self._mask):
@@ -123,34 +122,6 @@ class Staging:
             # The mask is written last, so that Ctrl-C cannot leave half a step to be added.
             self._mask[row] = True if mask is None else mask
             self._count = row + 1
-
-    def _check(self, transition: PyTree, mask: Any) -> tuple[list[Any], Any]:
-        """Validates a step, and returns its flat list of values and its mask, ready to store."""
-        if self._pause > 0:
-            self._pause -= 1
-            return self._check_fully(transition, mask)
-        step, masks = self._checker.without_masks(transition)
-        values, has_few_masks = self._checker.unchecked_values(step), len(masks) <= 1
-        masks += [] if mask is None else [mask]
-        plain_mask = has_few_masks and all(map(self._is_plain, masks))
-        if plain_mask and self._repeats.accepts(values):
-            return values, functools.reduce(operator.and_, masks) if masks else None
-        checked = self._check_fully(transition, mask)
-        if not (self._repeats.remember(values) and plain_mask):
-            self._pause = _PAUSE_STEPS
-        return checked
-
-    def _is_plain(self, mask: Any) -> bool:
-        is_numpy = type(mask) is np.ndarray or type(mask) is np.bool_
-        return is_numpy and mask.dtype == bool and mask.shape == self._checker.envs.shape
-
-    def _check_fully(self, transition: PyTree, mask: Any) -> tuple[list[Any], Any]:
-        """Runs every check of `jaxreplay.add`, and returns the step's arrays and mask in NumPy."""
-        checked, mask, _ = self._checker.leaves(transition, mask)
-        leaves = [leaf if type(leaf) is np.ndarray else _fetch(leaf) for leaf in checked]
-        mask = mask if mask is None or type(mask) is np.ndarray else _fetch(mask)
-        self._checker.check_discount(leaves, mask)
-        return leaves, mask
 
     def take(self) -> Staged:
         """Returns the collected steps for `extend`, and empties this `Staging`.
@@ -172,6 +143,57 @@ class Staging:
             # The old steps stay in the other arrays, but the mask makes `extend` skip them.
             self._mask[:], self._count = False, 0
         return staged
+
+
+class HostChecker:
+    """Validates steps and converts them to NumPy, quickly if they look like earlier steps.
+
+    Args:
+        checker: The full checks.
+        spec: The shapes and dtypes of one step.
+        prepare: A function that is applied to a step and its mask before the full checks.
+    """
+
+    def __init__(self, checker: StepChecker, spec: PyTree, prepare: Any = lambda x: x) -> None:
+        self._checker, self._prepare = checker, prepare
+        self._repeats = checker.repeat_checker([leaf.dtype for leaf in host_specs(spec)])
+        self._pause = 0  # the number of steps until the quick check is tried again
+
+    def check(self, transition: PyTree, mask: Any) -> tuple[list[Any], Any, Shape]:
+        """Returns one step's flat list of values, its mask and their leading axes."""
+        if self._pause > 0:
+            self._pause -= 1
+            return self.check_fully(transition, mask)
+        step, masks = self._checker.without_masks(transition)
+        values, has_few_masks = self._checker.unchecked_values(step), len(masks) <= 1
+        masks += [] if mask is None else [mask]
+        plain_mask = has_few_masks and all(map(self._is_plain, masks))
+        if plain_mask and self._repeats.accepts(values):
+            mask = functools.reduce(operator.and_, masks) if masks else None
+            return values, mask, self._checker.envs.shape
+        checked = self.check_fully(transition, mask)
+        if not (self._repeats.remember(values) and plain_mask):
+            self._pause = _PAUSE_STEPS
+        return checked
+
+    def check_fully(self, transition: PyTree, mask: Any) -> tuple[list[Any], Any, Shape]:
+        checked, mask, shape = self._checker.leaves(*self._prepare((transition, mask)))
+        leaves = [leaf if type(leaf) is np.ndarray else _fetch(leaf) for leaf in checked]
+        mask = mask if mask is None or type(mask) is np.ndarray else _fetch(mask)
+        self._checker.check_discount(leaves, mask)
+        return leaves, mask, shape
+
+    def _is_plain(self, mask: Any) -> bool:
+        is_numpy = type(mask) is np.ndarray or type(mask) is np.bool_
+        return is_numpy and mask.dtype == bool and mask.shape == self._checker.envs.shape
+
+
+def host_specs(spec: PyTree) -> list[jax.ShapeDtypeStruct]:
+    """Returns the leaves of `spec` as NumPy has them. A PRNG key is the integers of its data."""
+    leaves = jax.tree.leaves(spec)
+    return [
+        jax.eval_shape(jax.random.key_data, x) if scalars.is_key(x.dtype) else x for x in leaves
+    ]
 
 
 def _fetch(array: Any) -> Any:
@@ -251,9 +273,7 @@ class _Packing:
     @classmethod
     def of(cls, spec: PyTree, rows: Shape) -> _Packing:
         leaves, structure = jax.tree.flatten((spec, jax.ShapeDtypeStruct((), bool)))
-        specs = [
-            jax.eval_shape(jax.random.key_data, x) if scalars.is_key(x.dtype) else x for x in leaves
-        ]
+        specs = host_specs(leaves)
         groups: dict[Any, tuple[int, ...]] = {}
         for number, leaf in enumerate(specs):
             groups[leaf.dtype] = *groups.get(leaf.dtype, ()), number

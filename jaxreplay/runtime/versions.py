@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxreplay.aliases import PyTree
 
 _VERSION: tuple[int, ...] = jax.__version_info__
+_CORE = importlib.import_module("jax._src.core")
 OLDEST_WITH_SHARDS = (0, 6, 2)
 HAS_SHARDS = _VERSION >= OLDEST_WITH_SHARDS
 # A scatter is a write such as `array.at[positions].set(values)`. On a CPU before JAX 0.7, its time
@@ -88,6 +89,19 @@ def x64_mode() -> Any:
     The switch has no public name that all supported versions share.
     """
     return importlib.import_module("jax._src.config").enable_x64
+
+
+def is_tracing() -> bool:
+    """Returns whether this thread is inside `jit`, `scan` or `vmap`. This has no public name."""
+    return not _CORE.trace_state_clean()
+
+
+def bind_equation(equation: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
+    """Applies the primitive of one equation in a jaxpr to `inputs`, and returns its results."""
+    primitive, bound = equation.primitive, equation.primitive.get_bind_params(parameters)
+    functions, bound = bound if isinstance(bound, tuple) else ([], bound)
+    results = primitive.bind(*functions, *inputs, **bound)
+    return [*results] if primitive.multiple_results else [results]
 
 
 def key_value_client() -> Any:

@@ -19,7 +19,7 @@ from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import compiled
 from jaxreplay.runtime.placement import Partition
 from jaxreplay.storage.parts.headers import MAX_STEP
-from jaxreplay.storage.parts.matching import same_observation, same_values
+from jaxreplay.storage.parts.matching import same_values
 
 # For samplers and views
 from jaxreplay.storage.reading import Cursor, Ranked, event_counts, large_arrays, priority_sums
@@ -55,6 +55,10 @@ from jaxreplay.storage.symptoms import memory_warning, reset_warning
 # For resizing
 from jaxreplay.storage.parts.observations import USUAL_EPISODE_LENGTH, readable_slots_for
 from jaxreplay.storage.transferring import device_of, step_numbers, transfer
+
+# For `host.Replay`
+from jaxreplay.storage.outside import Source, renumbered, with_source
+from jaxreplay.storage.some_envs import append_to_some
 
 # For checkpoints
 from jaxreplay.storage.store import check_not_donated

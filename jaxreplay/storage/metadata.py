@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from jaxreplay.aliases import AxisName, PyTree, Shape
+from jaxreplay.checks.arrays import size_of
 from jaxreplay.options import FrameStack, Starts
 from jaxreplay.records import Transition
 from jaxreplay.runtime.mapped import MappedAxis
@@ -40,10 +41,18 @@ class Metadata:
         store = self._store
         if not self.has_episodes:
             return store._items.spec
-        obs, action = store._observations.frames.spec, store._action.spec
+        obs, action = store._observations.spec, store._action.spec
         flag, extras = jax.ShapeDtypeStruct((), bool), store._extras.spec
         reward, discount = store._rows.reward_spec, store._rows.discount_spec
         return Transition(obs, action, reward, flag, flag, obs, extras, discount)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the store takes, including any observations that it only refers to."""
+        if not self.has_episodes:
+            return size_of(self._store)
+        own = self._store._observations
+        return size_of((self._store, own.arrays)) - size_of(own.frames)
 
     @property
     def min_episode_length(self) -> int:

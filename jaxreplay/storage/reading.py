@@ -250,9 +250,9 @@ class Cursor:
         store, env, slot = self._store, self._env, self._slot
         if not isinstance(store, Buffer):
             return store._items.read(env, slot, self._fused)
-        header, frames = self.header(), store._observations.frames
+        header, frames = self.header(), store._observations
         obs, next_obs = (
-            frames.read(env, jnp.where(self.valid, obs_slot, frames.slots))
+            frames.read_frames(env, jnp.where(self.valid, obs_slot, frames.slots))
             for obs_slot in (header.obs_slot, wrap_forward(header.obs_slot, 1, frames.slots))
         )
         outcome = header.reward, header.terminated, header.truncated
@@ -340,7 +340,7 @@ def large_arrays(store: Buffer | Ring | Pool) -> dict[str, PyTree]:
     if not isinstance(store, Buffer):
         return {"items": store._items.items, **shared}
     return {
-        "obs": store._observations.frames.items,
+        "obs": store._observations.arrays,
         "action": store._action.items,
         "extras": store._extras.items,
         "reward and flags": store._rows.arrays,

@@ -17,7 +17,7 @@ import jax
 from flax import struct
 from typing_extensions import Self
 
-from jaxreplay.aliases import PyTree
+from jaxreplay.aliases import REPLAY_ADVICE, PyTree, Replay
 from jaxreplay.checks.scalars import INT32_MAX, switch
 from jaxreplay.runtime.placement import (
     Partition,
@@ -202,6 +202,8 @@ def check_store(value: Any, kind: Any = Store) -> None:
                 " This function needs an order in time, which a pool's items do not have. Write to "
                 "a pool with insert, and read from it with sample, items or peek."
             )
+        if isinstance(value, Replay):
+            hint = REPLAY_ADVICE
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
     check_not_donated(value)
     if vmapped := value._streams.size.shape[:-1]:

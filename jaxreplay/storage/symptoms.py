@@ -76,7 +76,7 @@ def reset_warning(counters: Counters) -> str | None:
 
 def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None:
     """Warns if the default `min_episode_length` takes far more memory than `episode_length`."""
-    metadata, total = Metadata(store), size_of(store)
+    metadata, total = Metadata(store), Metadata(store).nbytes
     obs_bytes = size_of(metadata.spec.obs)
     if metadata.min_episode_length > 1:
         return None

@@ -2,8 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxreplay as jrp
+
+PATIENCE = 60  # seconds after which a test fails instead of hanging
 
 
 def assert_same(got, expected):
@@ -21,6 +24,11 @@ def assert_samples_alike(replay, buffer, seed=0):
     """Checks that one key gives equal batches and equal sequences, and returns the batch."""
     key, window = jax.random.key(seed), {"burn_in": 1, "cross_episodes": bool(seed % 2)}
     assert len(replay) == jrp.size(buffer)
+    assert replay.can_sample() == jrp.can_sample(buffer)
+    if not replay.can_sample():
+        with pytest.raises(ValueError, match="nothing to sample"):
+            replay.sample(1)
+        return jrp.sample(buffer, key, 32)
     assert_same(
         replay.sample_sequences(8, 4, key=key, **window),
         jrp.sample_sequences(buffer, key, 8, 4, **window),

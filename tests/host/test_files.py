@@ -51,6 +51,16 @@ def test_a_directory_with_other_files_raises_and_is_untouched(tmp_path):
     assert contents(tmp_path) == {"notes.txt": b"mine"}
 
 
+@pytest.mark.skipif(os.name != "posix", reason="makes flock fail")
+def test_a_file_system_without_locks_is_named_as_the_cause(tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(OSError, match="does not support file locks"):
+        Replay(STEP, 8, directory=tmp_path)
+
+
 def test_closing_from_any_thread_or_dropping_frees_the_directory(tmp_path):
     replay = Replay(STEP, 8, directory=tmp_path)
     closer = threading.Thread(target=replay.close)
@@ -152,6 +162,8 @@ def test_a_dataset_that_fails_leaves_no_files(tmp_path):
 @pytest.mark.slow
 def test_a_dataset_is_never_in_memory_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxreplay.datasets.table.CHUNK_BYTES", 2**20)
+    # The first use imports and compiles, which takes memory of its own.
+    Replay.from_episodes(episodes(200, frame=(2**15,)), directory=tmp_path, progress=False).close()
     tracemalloc.start()
     try:
         data = episodes(200, frame=(2**15,))

@@ -100,6 +100,28 @@ def test_results_go_to_the_device_or_sharding():
     assert (result.sharding, result.tolist()) == (sharding, rows.tolist())
 
 
+@pytest.mark.parametrize("spec", [PartitionSpec("batch"), PartitionSpec(None, "batch")])
+def test_each_device_gets_whole_sequences_and_their_weights(spec):
+    replay, t = jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 16), np.arange(16)
+    replay.extend(jrp.Transition(t, t, t, t < 0, t < 0, t + 1))
+    sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")[:2]), ("batch",)), spec)
+    sampled = replay.sample_sequences(8, 4)
+    with prefetch(lambda: sampled, device=sharding) as batches:
+        batch = next(batches)
+    for number, own in enumerate([slice(4), slice(4, 8)]):
+        part = jax.tree.map(lambda x, n=number: x.addressable_shards[n].data.tolist(), batch)
+        assert part.obs == sampled.obs[:, own].tolist()
+        assert part.weight == sampled.weight[own].tolist()
+
+
+def test_an_integer_that_jax_would_change_raises():
+    with (
+        prefetch(lambda: {"id": np.array([2**40 + 5])}) as results,
+        pytest.raises(ValueError, match=r"result\['id'\].*int32"),
+    ):
+        next(results)
+
+
 def test_batches_of_a_pure_buffer_equal_direct_samples():
     t = jnp.arange(8)
     steps = jrp.Transition(t, t, 1.0 * np.arange(8), t == 3, t < 0, t + 1)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -84,13 +85,14 @@ def test_nested_observations_with_one_stacked_leaf(tmp_path):
         assert_same(replay.sample(shape, key=keys[0]), jrp.sample(buffer, keys[0], shape))
 
 
-def test_rounding_errors_and_nan_are_not_resets():
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_rounding_errors_and_nan_are_not_resets(on_disk, tmp_path):
     one, near = np.float32(1), np.nextafter(np.float32(1), np.float32(2))
     obs, next_obs = [0, near, np.nan, -0.0, 1.001, near], [one, np.nan, 0.0, one, one, 2]
     t = np.arange(6)
     steps = jrp.Transition(np.float32(obs), t, t, t == 4, t < 0, np.float32(next_obs))
     example = jax.tree.map(lambda leaf: leaf[0], steps)
-    replay = Replay(example, 8)
+    replay = Replay(example, 8, directory=tmp_path if on_disk else None)
     replay.extend(steps)
     assert replay.stats().breaks == 1
     assert_samples_alike(replay, jrp.extend(jrp.init(example, 8), steps))
@@ -105,19 +107,85 @@ def test_staged_steps_and_jax_arrays_are_accepted():
     assert replay.stats().sizes.tolist() == [0, 2, 1]
 
 
+@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(
+    ("on_disk", "options"),
+    [
+        (True, {"priority": jrp.Prioritized(), "frame_stack": jrp.FrameStack(2)}),
+        (False, {"priority": jrp.Prioritized(), "starts": jrp.Starts(length=2)}),
+        (False, {"starts": jrp.Starts(episodes=True)}),
+        (True, {"min_episode_length": 4}),
+    ],
+)
+def test_a_few_of_many_environments_match_the_pure_buffer(on_disk, options, tmp_path):
+    world, rng = World(Setup(4200, 700)), np.random.default_rng(0)
+    buffer = jrp.init(EXAMPLE, 4200, num_envs=700, **options)
+    replay = Replay(EXAMPLE, 4200, num_envs=700, directory=tmp_path if on_disk else None, **options)
+    for t, events in enumerate(random_script(0, 80, 12)):
+        every = np.full(700, "masked", object)
+        every[[0, 1, 2, 7, 8, 9, 300, 301, 500, 697, 698, 699]] = events
+        step, mask = world.step(every)
+        priority = 9 * rng.random(700) if "priority" in options and t % 3 == 0 else None
+        buffer = jrp.add(buffer, step, mask=mask, priority=priority)
+        for env in rng.permutation(np.flatnonzero(mask)):
+            own = jax.tree.map(lambda leaf, env=env: leaf[env], (step, priority))
+            replay.add(own[0], envs=env, priority=own[1])
+        if rng.random() < 0.3:
+            assert_samples_alike(replay, buffer, t)
+    assert_same(replay.stats(), jrp.stats(buffer))
+
+
 def test_other_environments_and_lengths_compile_nothing(caplog):
-    replay = Replay(EXAMPLE, 400, num_envs=4)
+    replay = Replay(EXAMPLE, 4000, num_envs=4)
 
     def add(envs, time):
         steps = jax.tree.map(lambda x: np.broadcast_to(x, (time, len(envs), *np.shape(x))), STEP)
         replay.extend(steps, envs=envs)
         replay.add(jax.tree.map(lambda leaf: leaf[0], steps), envs=envs)
+        return len(replay)
 
     add([0], 2)
+    add([1, 2], 300)
     with jax.log_compiles():
         add([3, 1], 5)
-        add([0, 1, 2, 3], 150)
+        assert add([0, 1, 2, 3], 150) == 1221
     assert not caplog.records
+
+
+def test_the_caller_may_reuse_its_arrays_at_once(tmp_path):
+    replay, obs = Replay(EXAMPLE, 8, directory=tmp_path), np.zeros((2, 2), np.int32)
+    for t in range(3):
+        obs[0], obs[1] = t, t + 1
+        replay.add(STEP.replace(obs=obs[0], next_obs=obs[1]))
+    obs[:] = -1
+    assert replay.read(lambda buffer, _: jrp.peek(buffer, 3).data.obs[:, 0]).tolist() == [0, 1, 2]
+
+
+def test_waiting_steps_take_bounded_memory():
+    frame = np.zeros(2**16, np.uint8)
+    replay = Replay(step := STEP.replace(obs=frame, next_obs=frame), 4)
+    for _ in range(100):
+        replay.add(step)
+    tracemalloc.start()
+    try:
+        for _ in range(600):
+            replay.add(step)
+        assert tracemalloc.get_traced_memory()[1] < 600 * 2 * frame.nbytes / 3
+    finally:
+        tracemalloc.stop()
+    assert replay.stats().overwritten == 696
+
+
+def test_sampling_nothing_raises():
+    replay = Replay(EXAMPLE, 8, starts=jrp.Starts(length=2))
+    for _ in range(2):
+        for call in (replay.sample, replay.sample_sequences):
+            with pytest.raises(ValueError, match=r"nothing to sample.*can_sample.*rate_limit"):
+                call(2)
+        with pytest.raises(ValueError, match="nothing to sample"):
+            replay.read(lambda buffer, key: jrp.draw(buffer, key, 2), count=2)
+        replay.add(STEP.replace(next_obs=STEP.obs))
+    assert replay.sample_sequences(2).valid.all()
 
 
 def test_a_seed_repeats_its_batches_and_later_adds_do_not_change_them():
@@ -168,7 +236,6 @@ def test_use_under_jit_raises_and_loses_nothing():
 def test_a_closed_replay_raises_and_cannot_be_copied():
     with Replay(EXAMPLE, 8, priority=jrp.Prioritized()) as replay:
         assert not replay.can_sample()
-        assert not replay.sample(2).valid.any()
         replay.add(STEP)
         index = replay.sample(1).index
         assert repr(replay) == "Replay(1 of 8 transitions, in RAM)"

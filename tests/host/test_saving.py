@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.host import Closed, RateLimit, Replay, saving
-from tests.host.comparing import assert_same, assert_samples_alike
+from jaxreplay.host import Closed, RateLimit, Replay, checkpoint
+from jaxreplay.io import parts
+from tests.host.comparing import PATIENCE, assert_same, assert_samples_alike
 from tests.scripts import Setup, recorded
 
 OBS = np.zeros(2, np.int32)
@@ -81,9 +82,99 @@ def test_classes_of_your_own_need_the_example(tmp_path):
         assert_same(Replay.load(tmp_path, like).sample(2), replay.sample(2))
 
 
-def test_a_save_holds_back_actors_but_not_the_learner(tmp_path, monkeypatch):
-    resume, write = threading.Event(), saving.write
-    monkeypatch.setattr(saving, "write", lambda *args: resume.wait(60) and write(*args))
+@pytest.fixture
+def resume(monkeypatch):
+    """An event that every save of a `Replay` waits for before it reads anything."""
+    event, write = threading.Event(), checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", lambda *args: event.wait(PATIENCE) and write(*args))
+    yield event
+    event.set()
+
+
+def counting(first, count, width=2):
+    frames = np.arange(first, first + count + 1, dtype=np.int32).repeat(width).reshape(-1, width)
+    t = frames[:-1, 0]
+    return jrp.Transition(frames[:-1], t, 0 * t, t < 0, t < 0, frames[1:], t)
+
+
+def test_the_random_stream_goes_on_after_a_load(tmp_path):
+    replay = Replay(EXAMPLE, 64, seed=3)
+    replay.extend(counting(0, 64))
+    first = replay.sample(16)
+    replay.save(tmp_path)
+    assert_same(Replay.load(tmp_path).sample(16), replay.sample(16))
+    assert_same(Replay.load(tmp_path, seed=3).sample(16), first)
+
+
+@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(
+    ("capacity", "on_disk", "options"),
+    [
+        (15, True, {}),
+        (90, True, {"frame_stack": jrp.FrameStack(2), "priority": jrp.Prioritized()}),
+        (15, False, {"priority": jrp.Prioritized()}),
+        (90, True, {"min_episode_length": 3}),
+    ],
+)
+def test_loading_with_another_capacity_is_a_resize(capacity, on_disk, options, tmp_path):
+    steps, mask, _ = recorded(Setup(30, 3), 2, 40)
+    halves = [jax.tree.map(lambda x, t=t: x[t : t + 20], (steps, mask)) for t in (0, 20)]
+    buffer = jrp.init(EXAMPLE, 30, num_envs=3, **options)
+    jrp.save(tmp_path / "saved", buffer := jrp.extend(buffer, halves[0][0], mask=halves[0][1]))
+    directory = tmp_path / "files" if on_disk else None
+    replay = Replay.load(tmp_path / "saved", capacity=capacity, directory=directory)
+    buffer = jrp.resize(buffer, capacity=capacity)
+    assert replay.capacity == capacity
+    for t in range(20):
+        assert_samples_alike(replay, buffer, t)
+        step, kept = jax.tree.map(lambda leaf, t=t: leaf[t], halves[1])
+        replay.add(step, mask=kept)
+        buffer = jrp.add(buffer, step, mask=kept)
+    assert_same(replay.stats(), jrp.stats(buffer))
+
+
+def test_quick_background_saves_share_one_waiting_copy(tmp_path, resume):
+    replay = Replay(EXAMPLE, 64, directory=tmp_path / "files")
+    futures = set()
+    for t in range(30):
+        replay.extend(counting(t, 1), timeout=0)
+        futures.add(replay.save(tmp_path / "saved", wait=False))
+    assert len(futures) == 2
+    resume.set()
+    assert [future.result(PATIENCE) for future in futures] == [None, None]
+    assert jrp.size(jrp.load(tmp_path / "saved")) == 30
+
+
+def test_actors_overwrite_the_oldest_steps_as_soon_as_they_are_saved(tmp_path, monkeypatch):
+    steps, write = counting(0, 1000, 2**10), parts.write
+    example = jax.tree.map(lambda leaf: leaf[0], steps)
+    replay = Replay(example, 1000, directory=tmp_path / "files", min_episode_length=1000)
+    replay.extend(steps)
+    halfway, resume = threading.Event(), threading.Event()
+
+    def pause(data, name, columns):
+        if name == "observations-0-6":
+            halfway.set()
+            assert resume.wait(PATIENCE)
+        return write(data, name, columns)
+
+    monkeypatch.setattr(parts, "write", pause)
+    done = replay.save(tmp_path / "saved", wait=False)
+    try:
+        assert halfway.wait(PATIENCE)
+        replay.extend(counting(1000, 100, 2**10), timeout=0)
+        with pytest.raises(TimeoutError, match="being saved"):
+            replay.extend(counting(1100, 800, 2**10), timeout=0.01)
+    finally:
+        resume.set()
+    replay.extend(counting(1100, 800, 2**10), timeout=PATIENCE)
+    done.result(PATIENCE)
+    saved = jrp.peek(jrp.load(tmp_path / "saved")).data
+    np.testing.assert_array_equal(saved.obs, steps.obs)
+    np.testing.assert_array_equal(saved.next_obs, steps.next_obs)
+
+
+def test_a_save_holds_back_actors_but_not_the_learner(tmp_path, resume):
     with Replay(STEP, 1, directory=tmp_path / "files", priority=jrp.Prioritized()) as replay:
         replay.add(STEP, priority=2.0)
         done = replay.save(tmp_path / "saved", wait=False)
@@ -115,6 +206,17 @@ def test_a_failed_save_or_load_leaves_everything_usable(tmp_path):
     jrp.save(tmp_path / "ring", jrp.init_ring(0, 4))
     with pytest.raises(ValueError, match="contains a ring"):
         Replay.load(tmp_path / "ring")
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_actors_go_on_after_a_failed_save(wait, tmp_path):
+    replay = Replay(EXAMPLE, 4, directory=tmp_path / "files")
+    replay.extend(counting(0, 4))
+    with pytest.raises(FileExistsError) as raised:
+        replay.save(tmp_path, wait=wait).result()
+    replay.extend(counting(4, 40), timeout=5)
+    assert raised.value  # It is still alive, and so is its traceback.
+    assert replay.stats().overwritten == 40
 
 
 def test_loaded_transitions_count_towards_min_size_only(tmp_path):

@@ -2,7 +2,8 @@
 
 import itertools
 import signal
-import threading
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,22 +13,21 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.host import Closed, RateLimit, Replay
-from jaxreplay.host.observations import Observations
+from tests.host.comparing import PATIENCE
 from tests.scripts import Setup, recorded
 
 OBS = np.zeros(2, np.int32)
 EXAMPLE = jrp.Transition(OBS, 0, 0.0, False, False, OBS, 0)
 STEP = jrp.Transition(0, 0, 1.0, False, False, 0)
-PATIENCE = 60  # seconds after which a test fails instead of hanging
 
 
 def steps(count):
     return jax.tree.map(lambda leaf: np.full(count, leaf), STEP)
 
 
-def until_waiting(replay, call):
+def until_waiting(replay, call, count=1):
     deadline = time.monotonic() + PATIENCE
-    while not replay._turns.balance.waiting[call]:
+    while len(replay._worker.waiting[call]) < count:
         assert time.monotonic() < deadline
         time.sleep(0.001)
 
@@ -83,28 +83,101 @@ def test_many_actors_and_learners_agree_with_the_model(capacity, tmp_path):
             np.testing.assert_array_equal(getattr(batch, name)[row], expected[name], err_msg=name)
 
 
-def test_an_actor_waits_only_to_overwrite_a_row_that_is_being_read(monkeypatch):
-    replay = Replay(STEP, 2)
-    replay.add(STEP.replace(obs=1, next_obs=2))
-    reading, resume, read = threading.Event(), threading.Event(), Observations.read
+def test_many_actors_without_a_limit_lose_no_step(tmp_path):
+    data, mask, model = recorded(Setup(640, 16), 0, 200)
+    replay = Replay(EXAMPLE, 640, num_envs=16, directory=tmp_path)
 
-    def slow_read(*arguments):
-        reading.set()
-        assert resume.wait(PATIENCE)
-        return read(*arguments)
+    def act(env):
+        for t in np.flatnonzero(mask[:, env]):
+            replay.add(jax.tree.map(lambda leaf, t=t: leaf[t, env], data), envs=env)
+            if t % 50 == env:
+                assert replay.stats().sizes[env] == min(mask[: t + 1, env].sum(), 40)
 
-    monkeypatch.setattr(Observations, "read", slow_read)
-    with ThreadPoolExecutor(2) as pool:
-        batch = pool.submit(replay.sample, 1)
-        assert reading.wait(PATIENCE)
-        replay.add(STEP.replace(obs=2, next_obs=3))
-        actor = pool.submit(lambda: [replay.add(STEP.replace(obs=9)) for _ in range(4)])
-        time.sleep(0.2)
-        overwrote = actor.done()
-        resume.set()
-    assert not overwrote
-    assert (batch.result().obs.item(), batch.result().next_obs.item()) == (1, 2)
-    assert len(actor.result()) == 4
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(act, range(16)))
+    stored = replay.read(lambda buffer, _: jrp.transitions(buffer, jrp.peek(buffer).index, gamma=1))
+    assert stored.valid.sum(0).tolist() == [len(model.stored(env)) for env in range(16)]
+    for place in zip(*stored.valid.nonzero(), strict=True):
+        expected = model.read(stored.extras[place], 1, 1)
+        for name in ("obs", "action", "terminated", "truncated", "next_obs"):
+            np.testing.assert_array_equal(getattr(stored, name)[place], expected[name])
+
+
+def test_a_large_actor_is_not_starved_by_a_small_one():
+    replay = Replay(STEP, 900, num_envs=9, rate_limit=RateLimit(8, min_size=1, tolerance=64))
+
+    def act(envs):
+        while True:
+            replay.add(steps(len(envs)), envs=envs)
+
+    with ThreadPoolExecutor(2) as pool, replay:
+        actors = [pool.submit(act, envs) for envs in (range(8), [8])]
+        for _ in range(100):
+            until_waiting(replay, "add", 2)
+            replay.sample(8, timeout=PATIENCE)
+        sizes = replay.stats().sizes
+    assert all(isinstance(actor.exception(), Closed) for actor in actors)
+    assert min(sizes[0], sizes[8]) >= 10
+
+
+def test_the_learner_waits_for_a_whole_sequence_while_the_actors_go_on():
+    limit, starts = RateLimit(1, min_size=16, tolerance=4), jrp.Starts(length=8)
+    replay = Replay(STEP, 400, num_envs=4, rate_limit=limit, starts=starts)
+    for _ in range(5):
+        replay.add(steps(4), timeout=0)
+    with pytest.raises(TimeoutError, match="nothing to sample"):
+        replay.sample_sequences(4, timeout=0.01)
+    with ThreadPoolExecutor(1) as pool, replay:
+        learner = pool.submit(replay.sample_sequences, 4, timeout=PATIENCE)
+        until_waiting(replay, "sample")
+        for _ in range(3):
+            replay.add(steps(4), timeout=0)
+        assert learner.result().valid.all()
+
+
+def test_a_sample_of_an_empty_split_holds_up_nobody():
+    replay = Replay(STEP, 64, rate_limit=RateLimit(1, min_size=1, tolerance=2))
+    replay.add(STEP)
+    with ThreadPoolExecutor(1) as pool, replay:
+        nothing = jrp.validation_split(jax.random.key(0), 1e-6)[1]
+        pool.submit(replay.sample, 1, split=nothing, timeout=1e10)
+        until_waiting(replay, "sample")
+        assert replay.sample(1, timeout=PATIENCE).valid.all()
+        for _ in range(8):
+            replay.add(STEP, timeout=PATIENCE)
+
+
+def test_a_failed_sample_uses_no_key():
+    replays = [Replay(STEP, 64) for _ in range(2)]
+    with pytest.raises(ValueError, match="nothing to sample"):
+        replays[0].sample(8)
+    for replay in replays:
+        replay.extend(steps(64).replace(action=np.arange(64)))
+    assert len({tuple(replay.sample(8).action) for replay in replays}) == 1
+
+
+def test_an_add_in_another_process_raises(monkeypatch):
+    replay = Replay(STEP, 4)
+    monkeypatch.setattr("os.getpid", lambda: -1)  # as after a fork
+    with pytest.raises(RuntimeError, match="process other than"):
+        replay.add(STEP)
+
+
+def test_read_counts_the_rows_that_it_is_told_to():
+    replay = Replay(STEP, 16, rate_limit=RateLimit(1, min_size=1, tolerance=4))
+
+    def size(buffer, _):
+        return jrp.size(buffer)
+
+    assert replay.read(size, timeout=0) == 0
+    replay.add(STEP)
+    assert replay.read(size, count=4, timeout=0) == 1
+    with pytest.raises(TimeoutError, match="4 rows sampled"):
+        replay.read(size, count=1, timeout=0)
+    with ThreadPoolExecutor(1) as pool, replay:
+        pool.submit(replay.sample, 1)
+        until_waiting(replay, "sample")
+        assert replay.read(size, timeout=0) == 1
 
 
 @pytest.mark.parametrize(("numerator", "denominator"), [(2, 1), (1, 10)])
@@ -185,20 +258,40 @@ def test_ctrl_c_ends_a_wait():
     assert replay.sample(1, timeout=0).valid.all()
 
 
-def test_ctrl_c_during_a_write_takes_effect_after_it(monkeypatch):
-    replay, write, handler = Replay(STEP, 4), Observations.write, signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(
-        Observations, "write", lambda *args: (signal.raise_signal(signal.SIGINT), write(*args))
-    )
-    with pytest.raises(KeyboardInterrupt):
-        replay.add(STEP.replace(obs=5))
-    assert replay.sample(1).obs.item() == 5
-    assert signal.getsignal(signal.SIGINT) is handler
-
-
 @pytest.mark.parametrize(
     ("ratio", "min_size", "tolerance"), [(0, 1, 1), (-1, 1, 1), (1, -1, 1), (1, 1, np.nan)]
 )
 def test_a_bad_rate_limit_raises(ratio, min_size, tolerance):
     with pytest.raises(ValueError, match=r"samples_per_insert|min_size|tolerance"):
         RateLimit(ratio, min_size=min_size, tolerance=tolerance)
+
+
+@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "threading.Thread(target=train, daemon=True).start(); time.sleep(0.2)",
+        "replay.close(); del replay",
+        "next(generator := batches())",
+        "atexit.register(lambda: replay.save(sys.argv[1]) or jrp.load(sys.argv[1]))",
+    ],
+)
+def test_a_program_ends_cleanly_whatever_its_replay_is_doing(ending, tmp_path):
+    program = f"""
+import atexit, sys, threading, time
+import jaxreplay as jrp
+replay = jrp.host.Replay(step := jrp.Transition(0, 0, 0.0, False, False, 0), 8)
+replay.add(step)
+replay.sample(4)
+def train():
+    while True:
+        replay.sample(4)
+def batches():
+    with replay:
+        yield replay.sample(4)
+{ending}
+"""
+    command = [sys.executable, "-c", program, tmp_path]
+    done = subprocess.run(command, capture_output=True, timeout=PATIENCE, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr

@@ -141,7 +141,6 @@ def test_a_large_buffer_is_copied_before_save_returns(tmp_path, disk, dtype):
 
 def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, monkeypatch):
     def save_last_step():
-        assert jrp.load_metadata(tmp_path) == {"step": 1}  # the interrupted save has finished
         jrp.save(tmp_path, counting_ring(2), metadata={"step": 2})
 
     signal_at_next_call(monkeypatch, groups, "write")

@@ -7,12 +7,13 @@ ask a cloud's metadata service for credentials.
 import http.client
 import os
 import uuid
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import groups, parts, places
+from jaxreplay.io import background, groups, parts, places
 from tests.helpers import counting_ring
 from tests.io.test_safety import first_item
 
@@ -72,7 +73,8 @@ def test_of_two_savers_the_first_to_finish_wins(is_first_save, moment, url, monk
 
     def overtaken(*args):
         monkeypatch.setattr(module, moment, original)
-        jrp.save(url, counting_ring(1000, first=2))
+        with mock.patch.object(background, "_pending", {}):  # as in another process
+            jrp.save(url, counting_ring(1000, first=2))
         original(*args)
 
     monkeypatch.setattr(module, moment, overtaken)

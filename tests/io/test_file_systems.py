@@ -107,7 +107,7 @@ def test_a_save_whose_data_vanished_raises_and_keeps_the_old_checkpoint(tmp_path
     collect = groups.collect
 
     def lose_a_file(data, streams):
-        next(tmp_path.glob(f"*/items-0-0-{data.save_id}*")).unlink()
+        next(tmp_path.glob(f"*/items-0-[0-9]*-{data.save_id}*")).unlink()
         return collect(data, streams)
 
     monkeypatch.setattr(groups, "collect", lose_a_file)

@@ -94,6 +94,7 @@ def programs():
         marks = PAGE_MARKS.get(page.name, [pytest.mark.slow])
         if page.name in PAGES_WITH_RECIPES:
             del sections["Recipes"]
+        sections.pop("Actor processes", None)  # a script of its own, which has a test below
         for title, mark in SECTION_MARKS.get(page.name, {}).items():
             code = introduction + sections.pop(title)
             yield pytest.param(page, code, marks=[*marks, mark], id=f"{page.name}: {title}")
@@ -134,6 +135,24 @@ def test_a_page_prints_what_its_comments_say(page, code, capsys, tmp_path, monke
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("actor_fails", [False, True])
+def test_the_script_with_actor_processes_runs_and_ends(actor_fails, tmp_path):
+    code = code_by_section((DOCS / "host.md").read_text("utf-8"))[1]["Actor processes"]
+    script = tmp_path / "train.py"
+    script.write_text(code.replace("range(1_000_000)", "[0, None]") if actor_fails else code)
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    run = subprocess.run(
+        [sys.executable, script], env=env, capture_output=True, text=True, timeout=120
+    )
+    if actor_fails:
+        assert run.returncode == 1
+        assert all(error in run.stderr for error in ("TypeError", "EOFError", "Closed"))
+    else:
+        assert (run.returncode, run.stdout) == (0, "True\n"), run.stderr
+        assert "Traceback" not in run.stderr
 
 
 def exported_names(module):

@@ -107,6 +107,18 @@ class Observations(struct.PyTreeNode):
     def slots(self) -> int:
         return self.frames.slots
 
+    @property
+    def spec(self) -> PyTree:
+        return self.frames.spec
+
+    @property
+    def arrays(self) -> PyTree:
+        return self.frames.items
+
+    def read_frames(self, env: jax.Array, slot: jax.Array) -> PyTree:
+        """Returns the observations at `slot` as they were added, without stacking them."""
+        return self.frames.read(env, slot)
+
     def find_beginnings(
         self, obs: PyTree, next_obs: PyTree, kept: jax.Array, was_running: jax.Array
     ) -> jax.Array:
