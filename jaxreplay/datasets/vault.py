@@ -15,10 +15,10 @@ import numpy as np
 import tensorstore
 from typing_extensions import Unpack
 
+from jaxreplay import vault_files as files
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.checks.arrays import size_of
-from jaxreplay.compat.flashbax.vault import files
 from jaxreplay.datasets.fill import (
     Filler,
     InitOptions,
@@ -196,7 +196,7 @@ def _fill_ring(
 
 
 class _Vault:
-    """Reads the files of a Vault, which `jaxreplay.compat.flashbax.vault.files` describes.
+    """Reads the files of a Vault, which `jaxreplay.vault_files` describes.
 
     The Vault's arrays have the shape `[rows, time, ...]`, where a row is usually one environment.
     Steps are returned as dicts, unless you pass an example step as `like`. They then have the same

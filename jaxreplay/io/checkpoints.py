@@ -19,7 +19,6 @@ from jaxreplay.checks.records import is_flashbax_state
 from jaxreplay.io import (
     background,
     consistency,
-    flashbax_states,
     groups,
     manifest,
     pieces,
@@ -133,7 +132,7 @@ def save(
             "state with Orbax instead."
         )
     else:
-        local, write = flashbax_states.arrays_of(buffer), _write_flashbax_state
+        local, write = _flashbax_states().arrays_of(buffer), _write_flashbax_state
     if not wait:
         if multiprocess:
             # The processes could disagree on which saves to skip, so a save waits for its turn.
@@ -193,8 +192,8 @@ def load(
         example = structure.decode(saved["example"], classes_as_dicts=like is not None)
         if like is not None:
             check_matches_like(saved, expected)
-        if saved["kind"] == flashbax_states.KIND:
-            return flashbax_states.read(data, saved, like, device)
+        if saved["kind"] == "flashbax state":
+            return _flashbax_states().read(data, saved, like, device)
         if isinstance(like, Saved):
             return _fill(allocate(expected, spec_of(like), device), data, saved)
         return _fill(allocate(saved, example, device), data, saved)
@@ -305,13 +304,15 @@ def read_newest(place: Place, read: Callable[[Data, Json], T], multiprocess: boo
 
 
 def _describe(name: str, value: Any) -> Json:
-    return flashbax_states.describe(value) if is_flashbax_state(value) else describe(name, value)
+    return _flashbax_states().describe(value) if is_flashbax_state(value) else describe(name, value)
 
 
 def _write_flashbax_state(place: Place, description: Json, arrays: Any) -> None:
     with place.saving():
         data, earlier = places.begin(place, places.new_id())
-        places.commit(data, description | {"arrays": flashbax_states.write(data, arrays, earlier)})
+        places.commit(
+            data, description | {"arrays": _flashbax_states().write(data, arrays, earlier)}
+        )
 
 
 def _fill(empty: Saved, data: Data, saved: Json) -> Saved:
@@ -327,3 +328,10 @@ def _fill(empty: Saved, data: Data, saved: Json) -> Saved:
     )
     local = pieces.local_pieces(empty, with_replicas=True)
     return pieces.assemble(shapes, [groups.read(x, data, saved, streams) for streams, x in local])
+
+
+def _flashbax_states() -> Any:
+    """Imports the drop-in only for a program that has one of its states."""
+    from jaxreplay.io import flashbax_states
+
+    return flashbax_states

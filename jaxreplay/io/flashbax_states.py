@@ -18,14 +18,17 @@ from jaxreplay.checks.scalars import is_key
 from jaxreplay.compat.flashbax.core import restoring, states
 from jaxreplay.compat.flashbax.core.access import checked
 from jaxreplay.compat.flashbax.core.counts import COUNTS, first_counts
-from jaxreplay.compat.flashbax.core.tree import SumTreeState, depth_for
-from jaxreplay.compat.flashbax.core.windows import WindowShape
+from jaxreplay.compat.flashbax.core.tree import (
+    SumTreeState,
+    WindowShape,
+    depth_for,
+    known_windows,
+    with_windows,
+)
 from jaxreplay.io import consistency, groups, parts, structure
 from jaxreplay.io.places import Data
 from jaxreplay.io.structure import Json
 from jaxreplay.runtime.jitting import jit
-
-KIND = "flashbax state"
 
 
 def describe(state: Any) -> Json:
@@ -42,14 +45,14 @@ def describe(state: Any) -> Json:
     checked(state, kind, stacks=True)
     example = structure.encode(spec_of("state", arrays_of(state)))
     description: Json = {
-        "kind": KIND,
+        "kind": "flashbax state",
         "stack": [*np.shape(state.is_full)],
         "options": {},
         "example": example,
     }
     if hasattr(state, "sum_tree_state"):
         description["options"] = {"capacity": state.sum_tree_state.capacity}
-        description["windows"] = states.known_shape(state)
+        description["windows"] = known_windows(state.sum_tree_state)
     return description
 
 
@@ -73,8 +76,7 @@ def read(data: Data, saved: Json, like: Any, device: Any) -> Any:
     leaves, tree = jax.tree.flatten(spec)
     triples = zip(leaves, saved["arrays"], shardings, strict=True)
     fields = jax.tree.unflatten(tree, [_read_array(data, *each) for each in triples])
-    state = _from_fields(fields, saved) if like is None else restoring.from_dict(like, fields)
-    return states.knowing(state, WindowShape(*saved["windows"])) if saved.get("windows") else state
+    return _from_fields(fields, saved) if like is None else restoring.from_dict(like, fields)
 
 
 def arrays_of(state: Any) -> dict[str, Any]:
@@ -104,7 +106,8 @@ def _from_fields(fields: dict[str, Any], saved: Json) -> Any:
         tree = SumTreeState(
             **fields["sum_tree_state"], tree_depth=depth_for(capacity), capacity=capacity
         )
-        fields = fields | {"sum_tree_state": tree}
+        windows = saved.get("windows")
+        fields = fields | {"sum_tree_state": with_windows(tree, windows and WindowShape(*windows))}
     return kind(fields)
 
 

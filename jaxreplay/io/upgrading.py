@@ -13,7 +13,6 @@ from jaxreplay.aliases import FlashbaxState, PyTree
 from jaxreplay.checks.paths import names_of
 from jaxreplay.checks.raw_state import look_up_array
 from jaxreplay.checks.records import is_flashbax_state
-from jaxreplay.compat.flashbax.core import restoring
 from jaxreplay.io.description import check_saveable, sharding_of
 from jaxreplay.runtime.placement import is_pinned
 from jaxreplay.runtime.versions import copy_to
@@ -55,8 +54,11 @@ def upgrade(state: Mapping[str, Any], *, like: Like) -> Like:
         >>> jrp.peek(jrp.upgrade(state["replay"], like=jrp.init_ring(0, 4))).data.tolist()
         [7, 0, 0, 0]
     """
-    restore: Any = restoring.restore
-    if not is_flashbax_state(like):
+    if is_flashbax_state(like):
+        from jaxreplay.compat.flashbax.core import restoring
+
+        restore: Any = restoring.restore
+    else:
         check_saveable("like", like)
         restore = from_raw_state if isinstance(like, Store) else _restore_normalizer
     if not isinstance(state, Mapping):

@@ -42,10 +42,9 @@ from jaxreplay.storage.inserting import NewItems, insert
 from jaxreplay.storage.changing import set_scores
 
 # For the flashbax drop-in, whose states are plain arrays
-from jaxreplay.storage.parts.heap import Heap
-from jaxreplay.storage.heap_search import draw_leaves, find_leaves
+from jaxreplay.storage.layout.platforms import Layout
+from jaxreplay.storage.parts.counts import EVENTS
 from jaxreplay.storage.parts.priorities import MAX_SCALED_PRIORITY
-from jaxreplay.storage.ring_contents import RingContents, RingCounts, refill
 
 # For inspecting
 from jaxreplay.storage.scanning import check_scannable, sampling_priority, scan

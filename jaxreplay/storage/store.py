@@ -41,7 +41,7 @@ from jaxreplay.storage.parts.streams import Streams
 from jaxreplay.storage.summary import summarize
 
 
-class Store(struct.PyTreeNode, repr=False):
+class Store(struct.PyTreeNode):
     """The base class of `Buffer`, `Ring` and `Pool`, with the fields that they all have."""
 
     _streams: Streams
@@ -66,6 +66,10 @@ class Store(struct.PyTreeNode, repr=False):
     def num_envs(self) -> int | None:
         """The `num_envs` that was passed to `init` or `init_ring`, which may be None."""
         return self._streams.num_envs if self._has_env_axis else None
+
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or Flax would generate one
+        super().__init_subclass__()
 
     def __repr__(self) -> str:
         return summarize(self)
@@ -108,7 +112,7 @@ def _as_one_shard(store: Store) -> Store:
     return jax.tree.map(join, store, is_leaf=is_whole).replace(_shards=None)
 
 
-class Buffer(Store, repr=False):
+class Buffer(Store):
     """A replay buffer, which stores each environment's transitions in order.
 
     Create a buffer with `init`. A buffer is an immutable pytree, so functions such as `add` return
@@ -136,7 +140,7 @@ class Buffer(Store, repr=False):
     _episode_steps: jax.Array
 
 
-class Ring(Store, repr=False):
+class Ring(Store):
     """A circular buffer of arbitrary pytrees, for data that has no episodes.
 
     Create a ring with `init_ring`. Like a `Buffer`, a ring is an immutable pytree, and works with
@@ -155,7 +159,7 @@ class Ring(Store, repr=False):
     _items: Columns
 
 
-class Pool(Store, repr=False):
+class Pool(Store):
     """A container of arbitrary pytrees, which keeps a uniform sample of them or the best of them.
 
     Create a pool with `init_pool`, whose `evict` argument decides which items a full pool keeps.

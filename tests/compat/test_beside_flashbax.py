@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import warnings
+from unittest import mock
 
 import chex
 import jax
@@ -24,7 +25,15 @@ EXAMPLE = {"name": jnp.int32(0), "obs": (jnp.zeros(2),)}
 
 @pytest.fixture(scope="module")
 def flashbax():
-    return pytest.importorskip("flashbax")
+    """Returns flashbax, without the rounding of new priorities that it fixed after 0.1.3."""
+    module = pytest.importorskip("flashbax.buffers.prioritised_trajectory_buffer")
+    rounded = module._calculate_new_item_priorities
+
+    def exact(tree, *args, **options):
+        return [(x > 0) * tree.max_recorded_priority for x in rounded(tree, *args, **options)]
+
+    with mock.patch.object(module, "_calculate_new_item_priorities", exact):
+        yield importlib.import_module("flashbax")
 
 
 @functools.cache
@@ -82,15 +91,13 @@ def assert_same_course(pair, shapes, seed):
             assert_frequencies(ours[1], np.ones(len(ours[1])))
             continue
         np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4)
-        np.testing.assert_array_equal(ours[2] % states[1].sum_tree_state.capacity, theirs[2])
-        # An index that a program made up, as flashbax numbers them, works too.
-        indices = ours[2] if rng.random() < 0.7 else theirs[2]
-        priorities = rng.uniform(0.5, 9, len(indices)).astype(np.float32)
-        for row in rng.choice(len(indices), 2):
-            states = [
-                x.set_priorities(state, named[[row]], priorities[[row]])
-                for x, state, named in zip(pair, states, (indices, theirs[2]), strict=True)
-            ]
+        np.testing.assert_array_equal(ours[2], theirs[2])
+        rows = rng.choice(len(ours[2]), 3)  # which may repeat
+        priorities = rng.uniform(0.5, 9, 3).astype(np.float32)
+        states = [
+            x.set_priorities(state, ours[2][rows], priorities)
+            for x, state in zip(pair, states, strict=True)
+        ]
 
 
 def has_mass(state):
@@ -233,7 +240,8 @@ def test_flashbaxs_names_arguments_and_defaults_are_all_there(flashbax, module):
             continue
         assert hasattr(ours, name), name
         if inspect.isfunction(value) or name == "Vault":
-            pairs = zip(parameters(getattr(ours, name)), parameters(value), strict=True)
+            own, expected = parameters(getattr(ours, name)), parameters(value)
+            pairs = zip([x for x in own if x[0] != "dtype" or x in expected], expected, strict=True)
             for (our_name, our_default), (their_name, default) in pairs:
                 assert our_name == their_name
                 assert default in (our_default, inspect.Parameter.empty)

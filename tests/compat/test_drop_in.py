@@ -14,7 +14,6 @@ import pytest
 import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import TrajectoryBufferState
-from jaxreplay.compat.flashbax.core.windows import count_generations
 from tests.helpers import KEY
 from tests.versions import temporary_bytes
 
@@ -101,16 +100,62 @@ def test_replace_jits_and_donates():
         buffer.can_sample(empty)
 
 
-@pytest.mark.slow
-def test_a_late_update_is_ignored_however_often_the_numbers_have_wrapped():
-    state = ITEMS.add(ITEMS.init(0), np.arange(4))
-    for added in (4, 4 * count_generations(1, 4), 2**31 - 4):
-        full = state.replace(running_index=jnp.int32(added))
-        early = ITEMS.sample(full, KEY)
-        later = ITEMS.set_priorities(
-            ITEMS.add(full, np.array([4, 5])), early.indices, np.full(4, 3)
-        )
-        assert probabilities(later) == {2: 0.375, 3: 0.375, 4: 0.125, 5: 0.125}
+def test_indices_are_the_numbers_of_the_leaves():
+    buffer = fbx.make_prioritised_item_buffer(8, 1, 6, add_batches=True)
+    state = buffer.init(0)
+    for first in (0, 8, 16):
+        state = buffer.add(state, own := np.arange(first, first + 8))
+        sample = buffer.sample(state, KEY)
+        assert own[sample.indices].tolist() == sample.experience.tolist()
+
+
+@pytest.mark.parametrize("added", [4, 2**31 - 4])
+def test_a_late_update_goes_to_the_new_item_as_in_flashbax(added):
+    state = ITEMS.add(ITEMS.init(0), np.arange(4)).replace(running_index=jnp.int32(added))
+    state = ITEMS.add(ITEMS.add(state, np.arange(4, 8)), np.array([8]))
+    state = ITEMS.set_priorities(state, [0], [5])
+    assert probabilities(state) == {8: 0.625, 5: 0.125, 6: 0.125, 7: 0.125}
+
+
+def test_a_new_item_gets_the_largest_priority_and_a_repeated_index_its_last():
+    state = ITEMS.set_priorities(ITEMS.add(ITEMS.init(0), np.arange(2)), [0, 0], [1.9, 0.5])
+    leaves = ITEMS.add(state, np.array([2])).sum_tree_state.nodes[-4:]
+    assert leaves.tolist() == pytest.approx([0.5, 1, 1.9, 0])
+
+
+def test_a_window_that_is_partly_overwritten_gets_no_priority():
+    buffer = fbx.make_prioritised_trajectory_buffer(1, 32, 2, 1, 2, 4)
+    state = buffer.add(buffer.add(buffer.init(0), np.arange(4)[None]), np.array([[4]]))
+    state = buffer.set_priorities(state, [0], [100.0])
+    assert {*map(tuple, buffer.sample(state, KEY).experience.tolist())} == {(1, 2), (2, 3), (3, 4)}
+
+
+def test_a_prioritised_state_from_a_ring_gives_only_stored_windows():
+    buffer = fbx.make_prioritised_trajectory_buffer(1, 32, 3, 1, 3, 8)
+
+    def state_with(**options):
+        ring = jrp.init_ring(0, 8, num_envs=1, priority=jrp.Prioritized(), **options)
+        return type(buffer.init(0))(jrp.extend(ring, np.arange(1, 5)[:, None]))
+
+    with pytest.raises(ValueError, match=r"Starts\(burn_in=2, period=1\)"):
+        buffer.sample(state_with(), KEY)
+    windows = buffer.sample(state_with(starts=jrp.Starts(burn_in=2, period=1)), KEY).experience
+    assert {*map(tuple, windows.tolist())} == {(1, 2, 3), (2, 3, 4)}
+
+
+def test_a_ring_with_uneven_environments_raises():
+    ring = jrp.add(jrp.init_ring(0, 4, num_envs=2), np.array([1, 2]), mask=np.array([True, False]))
+    with pytest.raises(ValueError, match="equally many steps"):
+        TrajectoryBufferState(ring)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_gradients_flow_from_a_sample_to_the_added_steps(dtype):
+    def total(value):
+        state = WINDOWS.add(WINDOWS.init(value), jnp.full((2, 3), value))
+        return WINDOWS.sample(state, KEY).experience.sum()
+
+    assert jax.grad(total)(dtype(1)) == 12
 
 
 def test_bad_priorities_and_indices_change_nothing():
@@ -174,7 +219,7 @@ def mixed(buffers, *args):
         (lambda _: fbx.make_trajectory_buffer(2, 1, 3, 1, 1, 4), ValueError, "holds only 2"),
         (lambda _: fbx.make_prioritised_trajectory_buffer(1, 1, 4, 3, 1, 5), ValueError, "Rounded"),
         (lambda _: fbx.make_flat_buffer(8, 8, 1), ValueError, "at least 9"),
-        (lambda _: fbx.make_item_buffer(2**30, 1, 1), ValueError, r"2\*\*29"),
+        (lambda _: fbx.make_item_buffer(2**30 + 1, 1, 1), ValueError, r"2\*\*30"),
         (lambda _: fbx.make_prioritised_item_buffer(4, 1, 1, priority_exponent=2), ValueError, "1"),
         (lambda _: mixed([WINDOWS] * 2, 10, [1, 1]), ValueError, "share of 5"),
         (lambda _: mixed([WINDOWS, ITEMS], 2, [1, 1]), ValueError, r"buffers\[1\] gives"),
@@ -187,8 +232,9 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.slow
-def test_it_needs_neither_flashbax_nor_chex():
+def test_it_is_imported_only_on_request_and_needs_neither_flashbax_nor_chex():
     hidden = "import sys; sys.modules.update(flashbax=None, chex=None)"
-    code = f"{hidden}; import jaxreplay.compat.flashbax"
+    unused = "import jaxreplay; assert 'jaxreplay.compat' not in sys.modules"
+    code = f"{hidden}; {unused}; import jaxreplay.compat.flashbax"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -105,6 +105,16 @@ def test_a_constructed_prioritised_state_goes_through_a_scan():
     assert drawn(state, PRIORITISED) == {1, 2}
 
 
+def test_states_that_are_built_by_hand_do_not_affect_ordinary_ones():
+    buffer = fbx.make_prioritised_trajectory_buffer(1, 4, 3, 1, 3, 8)
+    state, same = buffer.init(0), jax.jit(lambda state: state)
+    by_hand = PrioritisedTrajectoryBufferState(**{**state, "sum_tree_state": sum_tree.init(8)})
+    jax.lax.scan(lambda s, x: (buffer.add(s, x), None), same(by_hand), jnp.ones((2, 1, 3), int))
+    assert jax.tree.structure(same(state).ring) == jax.tree.structure(state.ring)
+    for reset in (type(state)(**state), state.replace(sum_tree_state=sum_tree.init(8))):
+        assert jax.tree.structure(reset) == jax.tree.structure(state)
+
+
 def test_a_change_to_the_sum_tree_is_sampled():
     state = one_to_five(PRIORITISED)
     tree = sum_tree.set_batch_scan(state.sum_tree_state, jnp.arange(3), jnp.zeros(3))
@@ -131,7 +141,7 @@ def test_buffers_and_states_pickle(buffer):
     chex.assert_trees_all_equal(copy.add(copied_state, batch), buffer.add(state, batch))
 
 
-def test_a_ring_can_be_changed_and_put_back_as_in_release_0_2():
+def test_a_ring_can_be_changed_and_put_back():
     state = PRIORITISED.add(one_to_five(PRIORITISED), np.arange(6, 12))
     early = PRIORITISED.sample(state, KEY)
     index = jrp.peek(state.ring).index

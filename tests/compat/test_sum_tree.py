@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxreplay.compat.flashbax.buffers import sum_tree
-from jaxreplay.storage import Heap, draw_leaves
+from jaxreplay.compat.flashbax.core.heap import Heap, draw_leaves
 from tests.helpers import KEY, assert_frequencies
 
 
@@ -43,9 +43,17 @@ def test_a_query_finds_the_leaf_that_covers_it():
     assert found.tolist() == [1, 1, 3, 3, 4, 4]
 
 
-def test_nans_and_negative_indices_are_ignored():
-    tree = sum_tree.set_batch_scan(tree_of(np.ones(3)), np.array([0, -1]), np.array([np.nan, 5]))
-    assert sum_tree.get(tree, np.arange(3)).tolist() == [1, 1, 1]
+def test_nans_and_indices_out_of_range_are_ignored():
+    tree = sum_tree.set_batch_scan(tree_of(np.ones(3)), [0, -1, 4], np.array([np.nan, 5, 5]))
+    assert sum_tree.get(tree, np.arange(5)).tolist() == [1, 1, 1, 0, 0]
+    assert tree.nodes[0] == 3
+
+
+def test_a_tree_has_the_dtype_that_it_is_given():
+    tree = sum_tree.set_batch_scan(sum_tree.init(2, dtype=jnp.float16), [1], np.array([2.5]))
+    assert tree.dtype == tree.nodes.dtype == tree.max_recorded_priority.dtype == jnp.float16
+    assert sum_tree.sample(tree, KEY) == 1
+    assert sum_tree.init(2).dtype == jnp.float32
 
 
 def test_a_batch_is_stratified():

@@ -1,5 +1,6 @@
 """The drop-in's Vault, alone and with the files of flashbax's own."""
 
+import re
 from typing import NamedTuple
 
 import chex
@@ -45,14 +46,76 @@ def test_a_small_buffer_samples_all_of_a_vault(tmp_path):
     assert {*map(tuple, windows.tolist())} == {(t, t + 1) for t in range(11)}
 
 
-def test_a_late_write_warns_of_the_missed_steps(tmp_path):
+def without_counters(state):
+    return dict(state)
+
+
+@pytest.mark.parametrize("convert", [lambda state: state, without_counters])
+@pytest.mark.parametrize("counts", [(5, 5, 0, 5), (2, 5, 3, 5, 1), (0, 4, 4, 2, 0)])
+def test_every_step_is_written_once(counts, convert, tmp_path):
+    state = empty()
+    vault = Vault("run", state.experience, tmp_path)
+    for count in counts:
+        start = vault.vault_index
+        state = BUFFER.add(state, steps(start, start + count)) if count else state
+        assert vault.write(convert(state)) == count
+    chex.assert_trees_all_equal(vault.read().experience, steps(0, sum(counts)))
+
+
+@pytest.mark.parametrize("convert", [lambda state: state, without_counters])
+@pytest.mark.parametrize("first", [0, 2, 5])
+def test_a_late_write_raises_and_its_advice_saves_the_rest(first, convert, tmp_path):
     vault = Vault("run", empty().experience, tmp_path)
-    state = BUFFER.add(BUFFER.add(empty(), steps(0, 4)), steps(4, 7))
-    with pytest.warns(UserWarning, match="misses 5 of the 7"):
-        assert vault.write(state) == 2
+    vault.write(state := BUFFER.add(empty(), steps(0, first)) if first else empty())
+    for start in (first, first + 3):
+        state = BUFFER.add(state, steps(start, start + 3))
+    with pytest.raises(ValueError, match="overwritten") as raised:
+        vault.write(convert(state))
+    assert vault.vault_index == first
+    for interval in re.findall(r"source_interval=\((\d), (\d)\)", str(raised.value)):
+        vault.write(convert(state), source_interval=tuple(map(int, interval)))
+    vault.write(convert(BUFFER.add(state, steps(first + 6, first + 8))))
+    assert vault.read().experience.reward.tolist() == [
+        [*range(first), *range(first + 1, first + 8)]
+    ]
 
 
-def test_a_constructed_state_is_written_whole_without_a_warning(tmp_path):
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_buffer_that_was_made_again_raises(count, tmp_path):
+    vault = Vault("run", empty().experience, tmp_path)
+    vault.write(BUFFER.add(empty(), steps(0, 3)))
+    with pytest.raises(ValueError, match=rf"replaced.*source_interval=\(0, {count}\)"):
+        vault.write(BUFFER.add(empty(), steps(3, 3 + count)))
+
+
+def test_a_resumed_run_goes_on_where_the_vault_ends(tmp_path):
+    write_twelve(Vault, tmp_path)
+    state = empty()
+    for start in range(0, 15, 5):
+        state = BUFFER.add(state, steps(start, start + 5))
+    vault = Vault("run", state.experience, tmp_path, "first")
+    assert vault.write(state) == 3
+    chex.assert_trees_all_equal(vault.read().experience, steps(0, 15))
+
+
+def test_vaults_that_are_made_together_have_their_own_folders(tmp_path):
+    vaults = [Vault("run", empty().experience, tmp_path) for _ in range(4)]
+    for number, vault in enumerate(vaults):
+        vault.write(BUFFER.add(empty(), steps(number, number + 1)))
+    assert [x.read().experience.reward.tolist() for x in vaults] == [[[n]] for n in range(4)]
+    with pytest.raises(ValueError, match="There is no Vault"):
+        Vault("run", rel_dir=tmp_path)
+
+
+def test_two_writers_of_one_folder_and_a_rewrite_leave_no_gap(tmp_path):
+    vaults = [Vault("run", empty().experience, tmp_path, "shared") for _ in range(2)]
+    for start, vault in zip((0, 2), vaults, strict=True):
+        vault.write(BUFFER.add(empty(), steps(start, start + 2)))
+    vault.write(BUFFER.add(empty(), steps(7, 8)), source_interval=(0, 1), dest_start=1)
+    assert vault.read().experience.reward.tolist() == [[0, 7, 2, 3]]
+
+
+def test_a_constructed_state_is_written_whole(tmp_path):
     state = empty().replace(experience=steps(0, 5), current_index=5)
     assert Vault("run", state.experience, tmp_path).write(state) == 5
 

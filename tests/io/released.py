@@ -143,7 +143,10 @@ def drop_in(name):
         state = buffer.set_priorities(state, [1], [9.0])
     if name == "queue":
         state, _ = buffer.sample(state)
-    return buffer.add(state, batch + 10)
+    state = buffer.add(state, batch + 10)
+    if name == "prioritised":  # Releases 0.2 and 0.3 rounded these new priorities down.
+        state = buffer.set_priorities(state, [0, 2, 3, 5], [3.0] * 4, priority_exponent=1)
+    return state
 
 
 VALUES = {make.__name__: make for make in (plain, rich, rich_from_a_gpu, ring, normalizer)}

@@ -25,6 +25,7 @@ from jaxreplay.compat.flashbax.buffers import (
     trajectory_buffer,
     trajectory_queue,
 )
+from jaxreplay.compat.flashbax.core import restoring  # noqa: F401  (It tells Flax about old states.)
 
 __all__ = [
     "flat_buffer",

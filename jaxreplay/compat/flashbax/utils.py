@@ -45,6 +45,17 @@ def get_timestep_count(buffer_state: Any) -> jax.Array:
     return rows * jnp.where(buffer_state.is_full, max_length, buffer_state.current_index)
 
 
+def get_max_index(buffer_state: Any) -> int:
+    """Returns the number of steps that a buffer can store for each environment.
+
+    Example:
+        >>> from jaxreplay.compat import flashbax as fbx
+        >>> fbx.utils.get_max_index(fbx.make_flat_buffer(8, 1, 1, add_batch_size=2).init(0))
+        4
+    """
+    return get_tree_shape_prefix(buffer_state.experience, 2)[1]
+
+
 def add_dim_to_args(
     func: Callable[..., Any],
     axis: int = 1,

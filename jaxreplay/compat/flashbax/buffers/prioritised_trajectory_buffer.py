@@ -33,10 +33,9 @@ from jaxreplay.compat.flashbax.core.batches import Leading
 from jaxreplay.compat.flashbax.core.record import register
 from jaxreplay.compat.flashbax.core.states import (
     PrioritisedTrajectoryBufferState as PrioritisedTrajectoryBufferState,
-    knowing,
 )
 from jaxreplay.compat.flashbax.core.steps import read_windows
-from jaxreplay.compat.flashbax.core.windows import WindowShape
+from jaxreplay.compat.flashbax.core.tree import WindowShape, with_windows
 
 Indices: TypeAlias = jax.Array
 Priorities: TypeAlias = jax.Array
@@ -156,8 +155,8 @@ def prioritised_init(
 ) -> PrioritisedTrajectoryBufferState[Experience]:
     """Returns an empty prioritised state that can store steps shaped like `experience`.
 
-    `experience` is an example of one step, with no batch or time axis. If you leave out
-    `sample_sequence_length`, the state takes that length from the first call of `prioritised_add`.
+    `experience` is an example of one step, with no batch or time axis. The state records a
+    `sample_sequence_length`, for `state.ring` and as the default of `set_priorities`.
 
     Example:
         >>> from jaxreplay.compat.flashbax import prioritised_trajectory_buffer as buffer
@@ -167,12 +166,11 @@ def prioritised_init(
     plain = trajectory_buffer.init(experience, add_batch_size, max_length_time_axis)
     period = sizes.within(max_length_time_axis, "period", period)
     tree = sum_tree.init(get_sum_tree_capacity(max_length_time_axis, period, add_batch_size))
-    state: Any = PrioritisedTrajectoryBufferState(
+    if sample_sequence_length is not None:
+        tree = with_windows(tree, WindowShape(sample_sequence_length, period))
+    return PrioritisedTrajectoryBufferState(
         **plain, sum_tree_state=tree, running_index=jnp.int32(0)
     )
-    if sample_sequence_length is None:
-        return state
-    return knowing(state, WindowShape(sample_sequence_length, period))
 
 
 def prioritised_add(
@@ -181,8 +179,8 @@ def prioritised_add(
     """Adds steps of shape `[add_batch_size, time, ...]`, and returns the new state.
 
     Each sequence that the new steps complete gets the largest priority that the sum tree has ever
-    stored, rounded down to a whole number as in flashbax. A sequence that the new steps partly
-    overwrite gets the priority 0, so that it is not sampled.
+    stored. A sequence that the new steps partly overwrite gets the priority 0, so that it is not
+    sampled.
 
     Example:
         >>> from jaxreplay.compat.flashbax import prioritised_trajectory_buffer as buffer
@@ -230,9 +228,8 @@ def set_priorities(
     """Returns the state with new priorities for the sampled sequences at `indices`.
 
     The sum tree stores `abs(priorities) ** priority_exponent`. NaNs and infinities are ignored, and
-    so are sequences that were overwritten after they were sampled. If an index appears twice, the
-    larger priority is used. `sample_sequence_length` and `period` default to the values that were
-    passed to the last `prioritised_add`.
+    so is a sequence that is only partly stored. If an index appears twice, its last priority is
+    used. `sample_sequence_length` and `period` default to those of `prioritised_init`.
 
     Example:
         >>> from jaxreplay.compat.flashbax import prioritised_trajectory_buffer as buffer

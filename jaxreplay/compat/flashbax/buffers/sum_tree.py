@@ -1,8 +1,7 @@
 """Functions for programs that read or change a prioritised buffer's sum tree directly.
 
-A sum tree keeps one priority in each leaf, and each parent is the sum of its two children. The
-functions take leaf numbers modulo the tree's `capacity`, so you can pass a sample's `indices`
-unchanged. `sample` on a buffer with nothing to draw gives the index -1, whose value is read as 0.
+A sum tree keeps one priority in each leaf, and each parent is the sum of its two children. A
+sample's `indices` are the numbers of leaves. A number that is out of range has the value 0.
 
 Example:
     >>> from jaxreplay.compat.flashbax.buffers import sum_tree
@@ -15,23 +14,23 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxreplay.aliases import ArrayLike, Key
 from jaxreplay.checks.scalars import prng_key, whole_number
+from jaxreplay.compat.flashbax.core.heap import Heap, draw_leaves, find_leaves
 from jaxreplay.compat.flashbax.core.tree import (
     SumTreeState as SumTreeState,
     depth_for,
     empty_tree,
     set_leaves,
 )
-from jaxreplay.runtime.indexing import last_of_each
 from jaxreplay.runtime.jitting import jit
-from jaxreplay.storage import Heap, draw_leaves, find_leaves
 
 
-def init(capacity: int) -> SumTreeState:
+def init(capacity: int, dtype: DTypeLike | None = None) -> SumTreeState:
     """Returns a sum tree with `capacity` leaves, which all have the value 0."""
-    return empty_tree(whole_number("capacity", capacity))
+    return empty_tree(whole_number("capacity", capacity), dtype)
 
 
 def get_tree_depth(capacity: int) -> int:
@@ -74,10 +73,10 @@ def set_batch_bincount(
     """Returns the sum tree with the leaves numbered `node_indices` set to `abs(values)`.
 
     The sums above those leaves are recomputed. If an index appears more than once, its last value
-    is used. Entries with a negative index, or a NaN or infinite value, are ignored.
+    is used. Entries with an index out of range, or a NaN or infinite value, are ignored.
     """
     leaf = _leaf(state, node_indices)
-    return _set_in_order(state, leaf, jnp.broadcast_to(jnp.asarray(values), leaf.shape))
+    return _set_leaves(state, leaf, jnp.broadcast_to(jnp.asarray(values), leaf.shape))
 
 
 def set_batch_scan(state: SumTreeState, node_indices: ArrayLike, values: ArrayLike) -> SumTreeState:
@@ -133,14 +132,10 @@ def _leaf(state: SumTreeState, index: ArrayLike) -> jax.Array:
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"A leaf's index must be an integer, got dtype {index.dtype}.")
     index = index.astype(jnp.int32)
-    return jnp.where(index >= 0, index % state.capacity, -1)
+    return jnp.where((index >= 0) & (index < 2**state.tree_depth), index, -1)
 
 
-@jit()
-def _set_in_order(state: SumTreeState, leaf: jax.Array, values: jax.Array) -> SumTreeState:
-    return set_leaves(
-        state, last_of_each(jnp.where(jnp.isfinite(values), leaf, -1)), values, distinct=True
-    )
+_set_leaves = jax.jit(set_leaves)
 
 
 @jit()

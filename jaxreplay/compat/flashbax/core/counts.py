@@ -2,13 +2,13 @@
 
 The counters are the fields of `RingCounts`, such as the number of overwritten steps. `state.ring`
 copies them into the `Ring` that it returns. This makes `jaxreplay.stats` correct for that ring, and
-keeps an index that was sampled from it valid after later adds.
+keeps an index that was sampled from it valid after later adds. A `Vault` finds new steps by them.
 
 Adding and sampling never depend on the counters' values. States of the real flashbax, and of users'
 subclasses, work without them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,21 @@ import numpy as np
 
 from jaxreplay.compat.flashbax.core.extent import Extent, Fields
 from jaxreplay.runtime.mapped import vary_with
-from jaxreplay.storage import RingCounts
+
+
+class RingCounts(NamedTuple):
+    """The counters that are needed, besides the items, to rebuild a ring exactly.
+
+    Each counter is a uint32 scalar, and is 0 in a new ring.
+    """
+
+    wraps: jax.Array  # how many times `tail` has passed the end of the array and returned to 0
+    tail: jax.Array  # the oldest item's position in the circular array
+    # The number of items overwritten in each environment, split into its low and high 32 bits.
+    overwritten_low: jax.Array
+    overwritten_high: jax.Array
+    refused: jax.Array  # the number of rejected items and updates, summed over all environments
+
 
 # The name of the state's field that holds jaxreplay's counters. If a checkpoint lacks the field,
 # Orbax prints this name in its error, so the name itself tells the user what to do. Do not change
@@ -88,8 +102,7 @@ def count_rejected(state: Fields, count: jax.Array) -> Fields:
 def count_added(state: Fields) -> int:
     """Returns how many steps were ever added for each environment, including overwritten steps.
 
-    A state of the real flashbax does not count overwritten steps, so it gives only the number of
-    steps that are stored.
+    A state that has no counters, or that a user constructed, gives only the number of stored steps.
     """
     counts = counts_of(state)
     overwritten = int(counts.overwritten_high) * 2**32 + int(counts.overwritten_low)

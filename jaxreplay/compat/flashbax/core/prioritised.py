@@ -7,19 +7,19 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, Key, PyTree, Scalar
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.compat.flashbax.core import batches, states, uniform
+from jaxreplay.compat.flashbax.core import batches, rings, uniform
 from jaxreplay.compat.flashbax.core.access import checked
 from jaxreplay.compat.flashbax.core.batches import Leading
 from jaxreplay.compat.flashbax.core.counts import count_rejected
-from jaxreplay.compat.flashbax.core.extent import Extent, Fields, shape_of
+from jaxreplay.compat.flashbax.core.extent import Fields, shape_of
+from jaxreplay.compat.flashbax.core.heap import Heap, draw_leaves
 from jaxreplay.compat.flashbax.core.sizes import within
 from jaxreplay.compat.flashbax.core.states import PrioritisedTrajectoryBufferState, fields_of
 from jaxreplay.compat.flashbax.core.steps import Drawn, Reader
-from jaxreplay.compat.flashbax.core.tree import set_leaves
-from jaxreplay.compat.flashbax.core.windows import Windows, WindowShape, advance
-from jaxreplay.runtime.barriers import materialize_on_cpu
+from jaxreplay.compat.flashbax.core.tree import WindowShape, known_windows, set_leaves
+from jaxreplay.compat.flashbax.core.windows import Windows
+from jaxreplay.runtime.barriers import materialize, materialize_on_cpu
 from jaxreplay.runtime.jitting import jit
-from jaxreplay.storage import Heap, draw_leaves
 
 
 def add(
@@ -32,8 +32,7 @@ def add(
     leading: Leading,
 ) -> Any:
     state, shape = _checked(state, sample_sequence_length, period)
-    changes = _add(fields_of(state), batches.copied(batch), leading, shape)
-    return states.knowing(state.replace(**changes), shape)
+    return state.replace(**_add(fields_of(state), batches.copied(batch), leading, shape))
 
 
 def sample(
@@ -73,7 +72,7 @@ def _checked(state: Any, length: int | None, period: int | None) -> tuple[Any, W
     If `length` or `period` is None, the state's own value is used.
     """
     state = checked(state, PrioritisedTrajectoryBufferState, period)
-    known, (rows, max_length) = states.window_shape(state), shape_of(state.experience)
+    known, (rows, max_length) = rings.window_shape(fields_of(state)), shape_of(state.experience)
     shape = WindowShape(
         within(max_length, "sequence_length", known.length if length is None else length),
         within(max_length, "period", known.period if period is None else period),
@@ -85,6 +84,12 @@ def _checked(state: Any, length: int | None, period: int | None) -> tuple[Any, W
             f"{len(tree.nodes)} nodes, but {rows} rows of {max_length} steps with a period of "
             f"{shape.period} have {windows} windows."
         )
+    if known_windows(tree) and shape.length > known.length:
+        raise ValueError(
+            f"state has priorities for sequences of length {known.length}, but this call needs "
+            f"{shape.length}. Make the state with this buffer's init, or from a ring that has "
+            f"starts=Starts(burn_in={shape.length - 1}, period={shape.period})."
+        )
     return state, shape
 
 
@@ -92,12 +97,11 @@ def _checked(state: Any, length: int | None, period: int | None) -> tuple[Any, W
 def _add(state: Fields, batch: PyTree, leading: Leading, shape: WindowShape) -> Fields:
     new, count = batches.as_steps(state["experience"], batch, leading)
     changes = uniform.append(state, new, count)
-    changes["running_index"] = advance(state["running_index"], count, Extent.of(state))
+    changes["running_index"] = state["running_index"] + count
     leaves, is_stored = Windows(state | changes, shape).changed_by_newest(count)
     tree = state["sum_tree_state"]
-    # A newly completed sequence gets the largest priority so far, rounded down to a whole number
-    # because flashbax does so. A partly overwritten sequence gets 0, so that it is not sampled.
-    values = jnp.where(is_stored, jnp.floor(tree.max_recorded_priority), 0)
+    # A partly overwritten sequence gets 0, so that it is not sampled.
+    values = jnp.where(is_stored, tree.max_recorded_priority, 0)
     return changes | {"sum_tree_state": set_leaves(tree, leaves, values, distinct=True)}
 
 
@@ -106,12 +110,15 @@ def _sample(
     state: Fields, key: Key, batch_size: int, shape: WindowShape, read: Reader
 ) -> tuple[PyTree, jax.Array, jax.Array]:
     windows = Windows(state, shape)
-    leaf, value, total = draw_leaves(Heap(state["sum_tree_state"].nodes), key, batch_size)
+    heap = Heap(state["sum_tree_state"].nodes)
+    leaf, value, total = draw_leaves(heap, key, batch_size)
+    if heap.nodes.dtype == jnp.float64:  # The search works in float32.
+        value, total = materialize(heap.get(leaf)), materialize(heap.nodes[:1])
     row, start, is_stored = windows.locate(leaf)
     # `materialize_on_cpu` computes `row`, `start` and `valid` once. Otherwise XLA on a CPU would
     # recompute them for every array element that `read` copies.
     row, start, valid = map(materialize_on_cpu, (row, start, is_stored & (value > 0)))
-    indices = jnp.where(valid, windows.index_of(leaf, start), -1)
+    indices = jnp.where(valid, leaf, -1)
     probabilities = jnp.where(valid, value / total, 0)
     found = read(state["experience"], Drawn(row, start, valid), shape.length)
     # If `jax_enable_x64` is on, these casts give int64 and float64, which is what flashbax returns.
@@ -126,7 +133,7 @@ def _set_priorities(
     exponent: jax.Array,
     shape: WindowShape,
 ) -> Fields:
-    tree, leaves = state["sum_tree_state"], Windows(state, shape).leaf_of(indices)
+    tree, leaves = state["sum_tree_state"], Windows(state, shape).stored_leaf(indices)
     size = jnp.abs(jax.lax.stop_gradient(priorities).astype(tree.nodes.dtype))
     finite = jnp.isfinite(size)
     values = jnp.where(finite & (size > 0), size ** exponent.astype(size.dtype), size)

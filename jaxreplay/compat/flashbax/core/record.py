@@ -70,41 +70,34 @@ Mapping.register(Record)
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-def register(
-    kind: type[AnyRecord], more: tuple[str, ...] = (), static: tuple[str, ...] = ()
-) -> type[AnyRecord]:
+def register(kind: type[AnyRecord], more: tuple[str, ...] = ()) -> type[AnyRecord]:
     """Registers a dataclass as a JAX pytree, and with `flax.serialization`.
 
     The pytree's children are the dataclass's fields, followed by the attributes named in `more`.
-    The attributes named in `static` become static metadata, which JAX does not trace.
     """
     # Sort the fields as `chex.dataclass` does, so that the leaves have the same order as in
     # flashbax.
     names = (*sorted(kind.__dataclass_fields__), *more)
     keys = [jax.tree_util.GetAttrKey(name) for name in names]
 
-    def flatten(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(record, x) for x in names], tuple(getattr(record, x) for x in static)
+    def as_dict(record: Any) -> dict[str, Any]:
+        return {name: getattr(record, name) for name in names}
 
-    def flatten_with_keys(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        children, statics = flatten(record)
-        return [*zip(keys, children, strict=True)], statics
-
-    def unflatten(statics: tuple[Any, ...], children: Iterable[Any]) -> Any:
-        values = dict(zip((*names, *static), (*children, *statics), strict=True))
+    def from_dict(values: dict[str, Any]) -> Any:
         record = object.__new__(kind)
-        for name in (*kind.__dataclass_fields__, *more, *static):
+        for name in (*kind.__dataclass_fields__, *more):
             object.__setattr__(record, name, values[name])
         return record
 
-    def to_flax(record: Any) -> Any:
-        return serialization.to_state_dict(dict(zip(names, flatten(record)[0], strict=True)))
-
-    def from_flax(like: Any, saved: Any) -> Any:
-        children, statics = flatten(like)
-        restored = serialization.from_state_dict(dict(zip(names, children, strict=True)), saved)
-        return unflatten(statics, [restored[name] for name in names])
-
-    jax.tree_util.register_pytree_with_keys(kind, flatten_with_keys, unflatten, flatten)
-    serialization.register_serialization_state(kind, to_flax, from_flax)
+    jax.tree_util.register_pytree_with_keys(
+        kind,
+        lambda record: ([*zip(keys, as_dict(record).values(), strict=True)], None),
+        lambda _, children: from_dict(dict(zip(names, children, strict=True))),
+        lambda record: ([*as_dict(record).values()], None),
+    )
+    serialization.register_serialization_state(
+        kind,
+        lambda record: serialization.to_state_dict(as_dict(record)),
+        lambda like, saved: from_dict(serialization.from_state_dict(as_dict(like), saved)),
+    )
     return kind

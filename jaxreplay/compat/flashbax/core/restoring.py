@@ -56,10 +56,10 @@ def restore(saved: Mapping[str, Any], like: Any) -> Any:
 def _from_release_0_2(saved: Mapping[str, Any], like: Any) -> states.State:
     kind = states.kind_of(like)
     assert kind is not None
-    shape = states.window_shape(like) if hasattr(like, "sum_tree_state") else None
-    ring = from_raw_state(saved["ring"], rings.to_ring(states.fields_of(like), shape))
-    names = ["_dropped"] if shape is None else ["_dropped", "_largest"]
-    return kind(ring, *(look_up(saved, (name,)) for name in names))
+    ring = from_raw_state(saved["ring"], rings.to_ring(states.fields_of(like)))
+    largest = look_up(saved, ("_largest",)) if hasattr(like, "sum_tree_state") else 1.0
+    names = (*kind.__dataclass_fields__,)
+    return kind(rings.from_ring(ring, names, look_up(saved, ("_dropped",)), largest))
 
 
 def _to_flax(state: states.State) -> Any:

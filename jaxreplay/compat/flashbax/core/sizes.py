@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 from jaxreplay.checks.scalars import whole_number
 
-# The most steps that a buffer can store, over all environments. A sampled index is one int32. It
-# holds a position and also counts that position's overwrites, so the position cannot use all the
-# bits.
-_MOST_STEPS = 2**29
+# Over all environments. The nodes of a larger sum tree could not be numbered with an int32.
+_MOST_STEPS = 2**30
 
 
 class Sizes(NamedTuple):
@@ -85,7 +83,7 @@ def rows_and_length(
         row_length = whole_number("max_size", max_size) // rows
     if rows * row_length > _MOST_STEPS:
         raise ValueError(
-            f"{rows * row_length:,} steps are past the drop-in's limit of 2**29. "
+            f"{rows * row_length:,} steps are past the drop-in's limit of 2**30. "
             f"jaxreplay.init_ring takes up to 2**31 - 1."
         )
     return rows, row_length

@@ -18,19 +18,13 @@ from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import describe
 from jaxreplay.compat.flashbax.core import rings
 from jaxreplay.compat.flashbax.core.counts import COUNTS, first_counts, holds_arrays
-from jaxreplay.compat.flashbax.core.extent import Fields, shape_of
+from jaxreplay.compat.flashbax.core.extent import Fields
 from jaxreplay.compat.flashbax.core.record import Record, register
 from jaxreplay.compat.flashbax.core.sizes import rows_and_length
-from jaxreplay.compat.flashbax.core.tree import SumTreeState
-from jaxreplay.compat.flashbax.core.windows import KnownShape, WindowShape
+from jaxreplay.compat.flashbax.core.tree import SumTreeState, known_windows, with_windows
 from jaxreplay.storage import Ring
 
 Experience = TypeVar("Experience")
-
-KNOWN_SHAPE = "_known_shape"
-_HIDDEN = COUNTS, KNOWN_SHAPE
-# In jaxreplay 0.2, a state had these three fields. The constructor still accepts them.
-_RING_FIELDS = ("ring", "_dropped", "_largest")
 
 
 class State(Record):
@@ -40,25 +34,24 @@ class State(Record):
     It can also be constructed from a jaxreplay `Ring`, whose contents are then converted.
     """
 
-    # jaxreplay adds two attributes that flashbax's states lack. Declaring them in `__slots__` hides
-    # them from `vars(state)` and `**state`, so programs see only flashbax's fields there.
-    __slots__ = _HIDDEN
+    # jaxreplay adds an attribute that flashbax's states lack. Declaring it in `__slots__` hides
+    # it from `vars(state)` and `**state`, so programs see only flashbax's fields there.
+    __slots__ = (COUNTS,)
 
     def __init__(self, *args: Any, **fields: Any) -> None:
         names = tuple(self.__dataclass_fields__)
         first = args[0] if args else None
         if len(args) == 1 and not fields and isinstance(first, Mapping):
             args, fields = (), {**first}
-        positional = _RING_FIELDS if isinstance(first, Ring) else names
+        positional = ("ring",) if isinstance(first, Ring) else names
         fields = dict(**dict(zip(positional[: len(args)], args, strict=True)), **fields)
         if "ring" in fields:
-            fields = _fields_from_ring(names, fields)
-        if fields.keys() - {*_HIDDEN} != {*names}:
+            fields = rings.with_ring(names, fields)
+        if fields.keys() - {COUNTS} != {*names}:
             raise TypeError(f"{type(self).__name__} has the fields {names}, got {(*fields,)}.")
         if COUNTS not in fields:
             fields[COUNTS] = first_counts(fields)
-        fields.setdefault(KNOWN_SHAPE, KnownShape())
-        for name in (*names, *_HIDDEN):
+        for name in (*names, COUNTS):
             object.__setattr__(self, name, fields[name])
 
     @property
@@ -68,15 +61,18 @@ class State(Record):
         Use the ring to call jaxreplay's own functions on the data. It has `add_batch_size`
         environments.
         """
-        fields = fields_of(self)
-        return rings.to_ring(fields, window_shape(self) if "sum_tree_state" in fields else None)
+        return rings.to_ring(fields_of(self))
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy of the state with the given fields changed.
 
         Passing `ring=` replaces all stored steps and priorities with the contents of that `Ring`.
         """
-        # A user's subclass lacks the hidden attributes, so the plain dataclass `replace` is enough.
+        # A new tree must have the old one's pytree structure, as inside `cond`.
+        known = known_windows(self.get("sum_tree_state"))
+        if known and "sum_tree_state" in changes and not known_windows(changes["sum_tree_state"]):
+            changes["sum_tree_state"] = with_windows(changes["sum_tree_state"], known)
+        # A user's subclass lacks the counters, so the plain dataclass `replace` is enough.
         if not hasattr(self, COUNTS):
             return super().replace(**changes)
         fields = self.__getstate__() | changes
@@ -85,7 +81,7 @@ class State(Record):
         return type(self)(**fields)
 
     def __getstate__(self) -> Fields:
-        return vars(self) | {x: getattr(self, x) for x in _HIDDEN if hasattr(self, x)}
+        return vars(self) | ({COUNTS: getattr(self, COUNTS)} if hasattr(self, COUNTS) else {})
 
     def __setstate__(self, fields: Fields) -> None:
         for name, value in fields.items():
@@ -148,7 +144,7 @@ KINDS: tuple[type[State], ...] = (
     TrajectoryQueueState,
 )
 for _kind in KINDS:
-    register(_kind, more=(COUNTS,), static=(KNOWN_SHAPE,))
+    register(_kind, more=(COUNTS,))
 
 
 def empty_fields(
@@ -187,52 +183,6 @@ def fields_of(state: Any) -> Fields:
     assert kind is not None
     names = (*kind.__dataclass_fields__, COUNTS)
     return {name: getattr(state, name) for name in names if hasattr(state, name)}
-
-
-def known_shape(state: Any) -> WindowShape | None:
-    return getattr(state, KNOWN_SHAPE, KnownShape()).shape
-
-
-def window_shape(state: Any) -> WindowShape:
-    """Returns the length and period of the sequences that are sampled from a prioritised state.
-
-    A state that the user constructed may not have recorded them. The length is then assumed to be
-    1, and the period is worked out from the size of the sum tree.
-    """
-    if known := known_shape(state):
-        return known
-    rows, max_length = shape_of(state.experience, np.ndim(state.is_full))
-    return WindowShape(1, max(rows * max_length // state.sum_tree_state.capacity, 1))
-
-
-def knowing(state: Any, shape: WindowShape) -> Any:
-    """Returns `state` with the sequence length and period in `shape` recorded in it.
-
-    Later calls that are not given a length or period can then look them up. A state of the real
-    flashbax or of a user's subclass has nowhere to record them, and is returned unchanged.
-    """
-    return state.replace(**{KNOWN_SHAPE: KnownShape(shape)}) if hasattr(state, COUNTS) else state
-
-
-def _fields_from_ring(names: tuple[str, ...], given: Fields) -> Fields:
-    """Returns the fields of a state that has the steps and priorities of the ring `given["ring"]`.
-
-    In `state.replace(ring=...)`, `given` also has the old state's fields. They are used to put the
-    oldest step at the same position on the time axis as before.
-    """
-    if unknown := given.keys() - {*_RING_FIELDS, *names, *_HIDDEN}:
-        raise TypeError(f"A state has no field {min(unknown)!r}.")
-    removed: Any = 0
-    largest = 1.0
-    if given.keys() >= {*names}:
-        removed = rings.count_removed({name: given[name] for name in names})
-        largest = getattr(given.get("sum_tree_state"), "max_recorded_priority", largest)
-    ring = given["ring"]
-    fields = rings.from_ring(
-        ring, names, given.get("_dropped", removed), given.get("_largest", largest)
-    )
-    shape = rings.window_shape_of(ring) if "sum_tree_state" in names else None
-    return fields | {KNOWN_SHAPE: KnownShape(shape)}
 
 
 def _outline(fields: Fields) -> Any:

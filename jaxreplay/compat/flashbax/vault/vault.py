@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import json
 import os
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay import vault_files as files
 from jaxreplay.aliases import PyTree
 from jaxreplay.compat.flashbax.core.access import checked
 from jaxreplay.compat.flashbax.core.counts import count_added
-from jaxreplay.compat.flashbax.core.extent import shape_of
+from jaxreplay.compat.flashbax.core.extent import Extent, shape_of
 from jaxreplay.compat.flashbax.core.states import (
     Experience as Experience,
     TrajectoryBufferState,
     fields_of,
 )
 from jaxreplay.compat.flashbax.utils import get_tree_shape_prefix as get_tree_shape_prefix
-from jaxreplay.compat.flashbax.vault import files
 
 VERSION = 1.2
 METADATA_FILE = files.METADATA
 TIME_AXIS_MAX_LENGTH = 10**13
 COMPRESSION_DEFAULT = {"id": "gzip", "level": 5}
+_REMEMBERED_STEPS = 16
 
 
 class Vault:
@@ -45,7 +46,8 @@ class Vault:
             `[batch, time]`. It is required for a new Vault. If you pass it for an existing Vault,
             `read` returns the same pytree classes instead of plain dicts.
         rel_dir: The parent folder, relative to the working directory or as an absolute path.
-        vault_uid: The name of this Vault's own folder. The default is the current date and time.
+        vault_uid: The name of this Vault's own folder. By default, a new Vault is made, and
+            named after the date and time.
         compression: The Zarr compressor settings for a new Vault. The default is gzip at level 5.
         metadata: Extra entries to save in a new Vault's `metadata.json`.
 
@@ -72,17 +74,19 @@ class Vault:
         compression: dict[str, Any] | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> None:
-        uid = vault_uid or datetime.datetime.now().strftime("%Y%m%d%H%M%S")
+        parent = Path(os.path.abspath(Path(rel_dir, vault_name)))
+        if vault_uid and (parent / vault_uid).exists():
+            folder = parent / vault_uid
+        elif experience_structure is None:
+            raise ValueError(
+                f"There is no Vault in {parent} whose vault_uid is {vault_uid!r}. To make one, "
+                f"pass experience_structure."
+            )
+        else:
+            folder = _create(parent, vault_uid, experience_structure, compression, metadata or {})
         # Do not rename `_base_path` or `_metadata`. flashbax's Vault has attributes with these
         # names, and existing programs read them.
-        self._base_path = os.path.abspath(os.path.join(rel_dir, vault_name, uid))
-        folder = Path(self._base_path)
-        if not folder.exists():
-            if experience_structure is None:
-                raise ValueError(
-                    f"There is no Vault in {folder}. To make one, pass experience_structure."
-                )
-            _create(folder, experience_structure, compression, metadata or {})
+        self._base_path = str(folder)
         self._metadata = files.read_metadata(folder)
 
         structure = self._metadata["structure_shape"]
@@ -93,8 +97,8 @@ class Vault:
         self._arrays = {name: files.open_array(folder, name) for name in files.names_in(structure)}
         self._index = files.open_array(folder, files.INDEX)
         self.vault_index = int(self._index[0].read().result())
-        self._last_received_fbx_index = 0
-        self._added_at_last_write = 0
+        # At the last write, the buffer had been given `_added` steps, of which these were newest.
+        self._added, self._newest = 0, dict[str, np.ndarray]()
 
     def write(
         self,
@@ -104,9 +108,8 @@ class Vault:
     ) -> int:
         """Appends the steps that were added to the buffer since the last `write`.
 
-        Call `write` again before `max_length_time_axis` more steps have been added per environment.
-        The Vault finds new steps by how far `current_index` has moved, and that index wraps around
-        after this many steps. If you call it too late, steps are lost and you get a warning.
+        Call `write` at least once for every `max_length_time_axis` steps of an environment, before
+        the buffer overwrites them.
 
         Args:
             fbx_state: The buffer's state.
@@ -118,33 +121,43 @@ class Vault:
 
         Returns:
             The number of steps that were written for each environment.
+
+        Raises:
+            ValueError: The buffer has overwritten steps that were not yet written, or it is not the
+                buffer of the last `write`. Nothing is written.
         """
         state = checked(fbx_state, TrajectoryBufferState)
-        pairs, max_length = self._paired(state.experience), shape_of(state.experience)[1]
-        head, added = int(state.current_index), count_added(fields_of(state))
+        leaves, extent = self._leaves(state.experience), Extent.of(fields_of(state))
+        self.vault_index = int(self._index[0].read().result())  # Another `Vault` may have written.
+        max_length, head, size = extent.max_length, int(extent.head), int(extent.size)
+        added = _count_added(fields_of(state), self._added)
         start, stop = map(int, source_interval)
-        if (start, stop) == (0, 0):
-            start, stop = self._last_received_fbx_index, head
-            written = stop - start + max_length * (stop < start)
-            _warn_of_missed_steps(added - self._added_at_last_write, written, max_length)
         if not (0 <= start <= max_length and 0 <= stop <= max_length):
             raise ValueError(
                 f"source_interval is {(start, stop)}, but the rows have {max_length} steps."
             )
 
-        first = end = self.vault_index if dest_start is None else int(dest_start)
-        for low, high in [(start, stop)] if start <= stop else [(start, max_length), (0, stop)]:
-            there = slice(end, end := end + high - low)
-            for done in [
-                array[:, there].write(np.asarray(leaf[:, low:high])) for array, leaf in pairs
-            ]:
-                done.result()
+        count = stop - start + max_length * (stop < start)
+        if (start, stop) == (0, 0):
+            added, count = self._count_new(leaves, added, head, size, max_length)
+            start = (head - count) % max_length
+
+        end = self.vault_index if dest_start is None else int(dest_start)
+        for low, high in (start, min(start + count, max_length)), (0, start + count - max_length):
+            if high > low:
+                there = slice(end, end := end + high - low)
+                writes = [
+                    self._arrays[name][:, there].write(np.asarray(leaf[:, low:high]))
+                    for name, leaf in leaves.items()
+                ]
+                for done in writes:
+                    done.result()
         # Update the saved step count only after the data is on disk. If an append is interrupted,
         # readers then still see the old count, and ignore the partly written steps.
-        self._index.write(self.vault_index + end - first).result()
-        self.vault_index += end - first
-        self._last_received_fbx_index, self._added_at_last_write = head, added
-        return end - first
+        self.vault_index = max(self.vault_index, end)
+        self._index.write(self.vault_index).result()
+        self._added, self._newest = added, _before(leaves, head, min(size, _REMEMBERED_STEPS))
+        return count
 
     def read(
         self, timesteps: int | None = None, percentiles: tuple[float, float] | None = None
@@ -172,14 +185,43 @@ class Vault:
             self._structure.unflatten(leaves), jnp.zeros((), int), jnp.ones((), bool)
         )
 
-    def _paired(self, experience: PyTree) -> list[tuple[Any, Any]]:
-        """Returns a pair `(array on disk, array in experience)` for each leaf of `experience`.
+    def _count_new(
+        self, leaves: dict[str, Any], added: int, head: int, size: int, max_length: int
+    ) -> tuple[int, int]:
+        """Returns how many steps the buffer was ever given, and how many of them are to write."""
+        done, newest = self._added, self._newest
+        if not newest and added > size and self.vault_index:  # Perhaps a run has been resumed.
+            done, first = self.vault_index, max(self.vault_index - _REMEMBERED_STEPS, 0)
+            newest = {name: x[:, first:done].read().result() for name, x in self._arrays.items()}
+        count = added - done if size else 0
+        if 0 <= count <= size:
+            # Counts alone cannot tell a buffer that was replaced, or that has no counters.
+            shared = min([size - count, *(x.shape[1] for x in newest.values())])
+            stored = _before(leaves, head - count, shared)
+            if all(
+                x[:, x.shape[1] - shared :].tobytes() == stored[name].tobytes()
+                for name, x in newest.items()
+            ):
+                return added, count
+            if count == 0 and size == max_length:
+                return added, size
+        cause = (
+            f"The buffer has overwritten {count - size} steps that the Vault lacks. Write at least "
+            f"once for every {max_length} steps."
+            if count > size
+            else "The buffer does not go on from the steps that were last written. It has been "
+            "emptied, changed or replaced, or has overwritten them."
+        )
+        oldest = (head - size) % max_length
+        intervals = [(oldest, max_length), (0, head)] if oldest else [(0, size)]
+        calls = " and then ".join(f"write(state, source_interval={each})" for each in intervals)
+        raise ValueError(f"{cause} To append all that it has now, call {calls}.")
 
-        Raises ValueError if the two differ in dtype, or in any axis other than time.
-        """
+    def _leaves(self, experience: PyTree) -> dict[str, Any]:
+        """Returns the leaves of `experience` by name, and checks that they fit the Vault."""
         files.check_same_fields("The state", experience, self._metadata["structure_shape"])
-        pairs = []
-        for name, leaf in zip(files.names_in(experience), jax.tree.leaves(experience), strict=True):
+        leaves = dict(zip(files.names_in(experience), jax.tree.leaves(experience), strict=True))
+        for name, leaf in leaves.items():
             array = self._arrays[name]
             ours, theirs = (
                 f"{np.dtype(dtype)} of shape {[x.shape[0], 'time', *x.shape[2:]]}"
@@ -189,13 +231,32 @@ class Vault:
                 raise ValueError(
                     f"The state's {name[:-1]!r} is {ours}, but the Vault's is {theirs}."
                 )
-            pairs.append((array, leaf))
-        return pairs
+        return leaves
+
+
+def _count_added(state: dict[str, Any], earlier: int) -> int:
+    """Returns how many steps each environment was ever given, or else the fewest possible."""
+    extent, counted = Extent.of(state), count_added(state)
+    if counted > extent.size or not state["is_full"]:
+        return counted + (int(extent.head) - counted) % extent.max_length
+    # Nothing is known to be overwritten, but the state may lack counters.
+    least = max(earlier, counted)
+    return least + (int(extent.head) - least) % extent.max_length
+
+
+def _before(leaves: dict[str, Any], position: int, count: int) -> dict[str, np.ndarray]:
+    """Returns the `count` steps of each environment that come before `position`."""
+    positions = np.arange(position - count, position)
+    return {name: np.asarray(x[:, positions % x.shape[1]]) for name, x in leaves.items()}
 
 
 def _create(
-    folder: Path, experience: PyTree, compression: dict[str, Any] | None, more: dict[str, Any]
-) -> None:
+    parent: Path,
+    uid: str | None,
+    experience: PyTree,
+    compression: dict[str, Any] | None,
+    more: dict[str, Any],
+) -> Path:
     spec, _ = jax.eval_shape(lambda tree: tree, experience), shape_of(experience)
     names = files.names_in(spec)
     if len({*names}) < len(names):
@@ -209,6 +270,8 @@ def _create(
         "structure_dtype": files.as_json(jax.tree.map(lambda leaf: leaf.dtype.name, spec)),
     }
     compressor = COMPRESSION_DEFAULT if compression is None else compression
+    now = datetime.datetime.now().strftime("%Y%m%d%H%M%S")
+    folder = parent / (uid or now)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Build the Vault in a temporary folder and rename it at the end, so that an error does not
     # leave an unfinished Vault behind.
@@ -219,13 +282,13 @@ def _create(
             files.create_array(draft, name, shape, leaf.dtype, compressor=compressor)
         files.create_array(draft, files.INDEX, (1,), np.int32)
         (draft / files.METADATA).write_text(json.dumps(metadata | more, default=str), "ascii")
-        draft.rename(folder)
-
-
-def _warn_of_missed_steps(added: int, written: int, max_length: int) -> None:
-    if missed := max(added - written, 0) // max_length * max_length:
-        warnings.warn(
-            f"The Vault misses {missed} of the {added} steps that each row was given since the "
-            f"last write. Write at least every {max_length - 1} steps.",
-            stacklevel=3,
-        )
+        numbers = itertools.count(1)
+        while True:
+            try:
+                return draft.rename(folder)
+            except OSError:
+                if uid or not folder.exists():
+                    raise
+                folder = (
+                    parent / f"{now}_{next(numbers):03}"
+                )  # Another Vault was made in this second.
