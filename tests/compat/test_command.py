@@ -47,3 +47,11 @@ def test_a_program_and_its_processes_get_the_drop_in(as_module, tmp_path, monkey
 def test_without_a_program_it_shows_its_usage():
     run = python("-m", COMMAND, cwd=ROOT)
     assert (run.returncode, run.stdout.startswith("usage:")) == (2, True)
+    assert python("-m", f"{COMMAND}.__main__", "a.py", cwd=ROOT).stderr.startswith("usage:")
+
+
+def test_a_flashbax_beside_the_script_is_an_error(tmp_path):
+    for name in ("train.py", "flashbax.py"):
+        (tmp_path / name).touch()
+    run = python("-m", COMMAND, tmp_path / "train.py", cwd=ROOT)
+    assert (run.returncode, "Move or rename" in run.stderr) == (1, True)

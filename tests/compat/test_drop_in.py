@@ -238,3 +238,12 @@ def test_it_is_imported_only_on_request_and_needs_neither_flashbax_nor_chex():
     code = f"{hidden}; {unused}; import jaxreplay.compat.flashbax"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_state_of_unknown_sequence_length_samples_any_leaf_as_flashbax_does():
+    module = fbx.prioritised_trajectory_buffer
+    state = module.prioritised_init(0, 1, 8, 1)
+    state = module.prioritised_add(state, jnp.arange(1, 7)[None], 3, 1)
+    state = module.set_priorities(state, jnp.array([5]), jnp.array([1e9]), 1.0)
+    sample = module.prioritised_sample(state, jax.random.key(0), 1, 3, 1)
+    assert (sample.indices.tolist(), sample.experience.tolist()) == ([5], [[6, 0, 0]])

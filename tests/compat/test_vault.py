@@ -98,6 +98,39 @@ def test_a_resumed_run_goes_on_where_the_vault_ends(tmp_path):
     chex.assert_trees_all_equal(vault.read().experience, steps(0, 15))
 
 
+def test_a_run_goes_on_from_a_state_that_was_read_or_constructed(tmp_path):
+    write_twelve(Vault, tmp_path)
+    vault = Vault("run", empty().experience, tmp_path, "first")
+    state = vault.read(timesteps=5)
+    assert vault.write(state) == 0
+    vault = Vault("run", empty().experience, tmp_path, "first")
+    for start in (12, 15, 18, 21):
+        state = BUFFER.add(type(state)(**state), steps(start, start + 3))
+        assert vault.write(state) == 3
+    chex.assert_trees_all_equal(vault.read().experience, steps(0, 24))
+
+
+def test_a_full_buffer_that_was_changed_or_is_another_raises(tmp_path):
+    vault = Vault("run", empty().experience, tmp_path, "first")
+    vault.write(state := BUFFER.add(empty(), steps(0, 3)))
+    other = BUFFER.add(BUFFER.add(empty(), steps(10, 14)), steps(14, 18))
+    with pytest.raises(ValueError, match="overwritten 3 steps"):
+        Vault("run", empty().experience, tmp_path, "first").write(other)
+    vault.write(state := BUFFER.add(state, steps(3, 7)))
+    with pytest.raises(ValueError, match="changed"):
+        vault.write(state.replace(experience=steps(20, 25)))
+
+
+def test_an_empty_write_changes_nothing_and_the_index_can_be_set(tmp_path):
+    vault = Vault("run", empty().experience, tmp_path)
+    assert vault.write(empty(), dest_start=5) == vault.vault_index == 0
+    state = BUFFER.add(empty(), steps(0, 3))
+    assert (vault.write(state, source_interval=(2, 2)), vault.write(state)) == (0, 3)
+    vault.vault_index = 1
+    vault.write(BUFFER.add(state, steps(3, 4)))
+    assert vault.read().experience.reward.tolist() == [[0, 3]]
+
+
 def test_vaults_that_are_made_together_have_their_own_folders(tmp_path):
     vaults = [Vault("run", empty().experience, tmp_path) for _ in range(4)]
     for number, vault in enumerate(vaults):

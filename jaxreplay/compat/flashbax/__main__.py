@@ -23,6 +23,12 @@ def main() -> None:
     before = sys.orig_argv[1 : -len(arguments)]
     if before[-1] == __package__:
         before[-2:] = ["".join(before[-2:])]
+    if not before[-1].endswith(f"m{__package__}"):
+        sys.exit(_USAGE)
+    # Python looks in the script's folder, or else in the working directory, before PYTHONPATH.
+    first = Path() if arguments[0].startswith("-") else Path(arguments[0]).resolve().parent
+    if (first / "flashbax" / "__init__.py").exists() or (first / "flashbax.py").exists():
+        sys.exit(f"Python would import the flashbax in {first.resolve()}. Move or rename it.")
     options = [*before[:-1], before[-1].removesuffix(f"m{__package__}")]
     paths = [str(Path(__file__).with_name("first_on_path")), os.getenv("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

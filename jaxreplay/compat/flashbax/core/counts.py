@@ -102,7 +102,7 @@ def count_rejected(state: Fields, count: jax.Array) -> Fields:
 def count_added(state: Fields) -> int:
     """Returns how many steps were ever added for each environment, including overwritten steps.
 
-    A state that has no counters, or that a user constructed, gives only the number of stored steps.
+    Steps that were overwritten before a user constructed the state are not counted.
     """
     counts = counts_of(state)
     overwritten = int(counts.overwritten_high) * 2**32 + int(counts.overwritten_low)

@@ -115,6 +115,9 @@ def _sample(
     if heap.nodes.dtype == jnp.float64:  # The search works in float32.
         value, total = materialize(heap.get(leaf)), materialize(heap.nodes[:1])
     row, start, is_stored = windows.locate(leaf)
+    if not known_windows(state["sum_tree_state"]):
+        # `set_priorities` may not have known the length, so any leaf can have a priority.
+        is_stored = leaf < windows.leaves
     # `materialize_on_cpu` computes `row`, `start` and `valid` once. Otherwise XLA on a CPU would
     # recompute them for every array element that `read` copies.
     row, start, valid = map(materialize_on_cpu, (row, start, is_stored & (value > 0)))

@@ -96,7 +96,7 @@ class Vault:
         self._structure: Any = jax.tree.structure(structure)
         self._arrays = {name: files.open_array(folder, name) for name in files.names_in(structure)}
         self._index = files.open_array(folder, files.INDEX)
-        self.vault_index = int(self._index[0].read().result())
+        self.vault_index = self._last_index = int(self._index[0].read().result())
         # At the last write, the buffer had been given `_added` steps, of which these were newest.
         self._added, self._newest = 0, dict[str, np.ndarray]()
 
@@ -128,9 +128,11 @@ class Vault:
         """
         state = checked(fbx_state, TrajectoryBufferState)
         leaves, extent = self._leaves(state.experience), Extent.of(fields_of(state))
-        self.vault_index = int(self._index[0].read().result())  # Another `Vault` may have written.
+        if self.vault_index == self._last_index:  # The user has not set it.
+            self.vault_index = int(self._index[0].read().result())  # Another Vault may write too.
         max_length, head, size = extent.max_length, int(extent.head), int(extent.size)
-        added = _count_added(fields_of(state), self._added)
+        counted = count_added(fields_of(state))
+        added = _with_laps(counted, self._added, extent)
         start, stop = map(int, source_interval)
         if not (0 <= start <= max_length and 0 <= stop <= max_length):
             raise ValueError(
@@ -139,8 +141,10 @@ class Vault:
 
         count = stop - start + max_length * (stop < start)
         if (start, stop) == (0, 0):
-            added, count = self._count_new(leaves, added, head, size, max_length)
+            added, count = self._count_new(leaves, added, counted > size, extent)
             start = (head - count) % max_length
+        elif not count:
+            return 0
 
         end = self.vault_index if dest_start is None else int(dest_start)
         for low, high in (start, min(start + count, max_length)), (0, start + count - max_length):
@@ -154,7 +158,7 @@ class Vault:
                     done.result()
         # Update the saved step count only after the data is on disk. If an append is interrupted,
         # readers then still see the old count, and ignore the partly written steps.
-        self.vault_index = max(self.vault_index, end)
+        self.vault_index = self._last_index = max(self.vault_index, end if count else 0)
         self._index.write(self.vault_index).result()
         self._added, self._newest = added, _before(leaves, head, min(size, _REMEMBERED_STEPS))
         return count
@@ -186,25 +190,32 @@ class Vault:
         )
 
     def _count_new(
-        self, leaves: dict[str, Any], added: int, head: int, size: int, max_length: int
+        self, leaves: dict[str, Any], added: int, has_overwritten: bool, extent: Extent
     ) -> tuple[int, int]:
         """Returns how many steps the buffer was ever given, and how many of them are to write."""
-        done, newest = self._added, self._newest
-        if not newest and added > size and self.vault_index:  # Perhaps a run has been resumed.
-            done, first = self.vault_index, max(self.vault_index - _REMEMBERED_STEPS, 0)
-            newest = {name: x[:, first:done].read().result() for name, x in self._arrays.items()}
-        count = added - done if size else 0
-        if 0 <= count <= size:
-            # Counts alone cannot tell a buffer that was replaced, or that has no counters.
-            shared = min([size - count, *(x.shape[1] for x in newest.values())])
+        max_length, head, size = extent.max_length, int(extent.head), int(extent.size)
+
+        def follows(written: dict[str, np.ndarray], count: int) -> bool:
+            """Returns whether the steps before the newest `count` end as `written` does."""
+            shared = min([size - count, *(x.shape[1] for x in written.values())])
             stored = _before(leaves, head - count, shared)
-            if all(
+            return all(
                 x[:, x.shape[1] - shared :].tobytes() == stored[name].tobytes()
-                for name, x in newest.items()
-            ):
-                return added, count
-            if count == 0 and size == max_length:
-                return added, size
+                for name, x in written.items()
+            )
+
+        count = added - self._added if size else 0
+        if not self._newest and size == max_length and (end := self.vault_index):
+            # A run may have been resumed, from a checkpoint or from the result of `read`.
+            there = slice(max(end - _REMEMBERED_STEPS, 0), end)
+            written = {name: x[:, there].read().result() for name, x in self._arrays.items()}
+            for new in (added - end, head):
+                if 0 <= new < size and follows(written, new):
+                    return added, new
+        if 0 <= count <= size and follows(self._newest, count):
+            return added, count
+        if count == 0 and size == max_length and not has_overwritten:
+            return added, size  # Without counters, other steps at the same position are a new lap.
         cause = (
             f"The buffer has overwritten {count - size} steps that the Vault lacks. Write at least "
             f"once for every {max_length} steps."
@@ -215,7 +226,10 @@ class Vault:
         oldest = (head - size) % max_length
         intervals = [(oldest, max_length), (0, head)] if oldest else [(0, size)]
         calls = " and then ".join(f"write(state, source_interval={each})" for each in intervals)
-        raise ValueError(f"{cause} To append all that it has now, call {calls}.")
+        raise ValueError(
+            f"{cause} To append all that it has now, even steps that the Vault has too, call "
+            f"{calls}."
+        )
 
     def _leaves(self, experience: PyTree) -> dict[str, Any]:
         """Returns the leaves of `experience` by name, and checks that they fit the Vault."""
@@ -234,13 +248,12 @@ class Vault:
         return leaves
 
 
-def _count_added(state: dict[str, Any], earlier: int) -> int:
-    """Returns how many steps each environment was ever given, or else the fewest possible."""
-    extent, counted = Extent.of(state), count_added(state)
-    if counted > extent.size or not state["is_full"]:
-        return counted + (int(extent.head) - counted) % extent.max_length
-    # Nothing is known to be overwritten, but the state may lack counters.
-    least = max(earlier, counted)
+def _with_laps(counted: int, earlier: int, extent: Extent) -> int:
+    """Corrects a state's count of added steps, which starts again when a user constructs a state.
+
+    A full buffer has been given at least the `earlier` number of steps.
+    """
+    least = max(earlier, counted) if extent.size == extent.max_length else counted
     return least + (int(extent.head) - least) % extent.max_length
 
 
@@ -289,6 +302,5 @@ def _create(
             except OSError:
                 if uid or not folder.exists():
                     raise
-                folder = (
-                    parent / f"{now}_{next(numbers):03}"
-                )  # Another Vault was made in this second.
+                # Another Vault was made in this second.
+                folder = parent / f"{now}_{next(numbers):03}"
