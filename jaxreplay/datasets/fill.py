@@ -14,12 +14,12 @@ from rich.progress import Progress
 
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import scalars
-from jaxreplay.checks.arrays import kind_of
+from jaxreplay.checks.arrays import kind_of, size_of
 from jaxreplay.checks.records import describe_example
 from jaxreplay.checks.trees import check_structure
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.datasets.convert import Chunk, Part, Summary, combined, take_rows
 from jaxreplay.datasets.sources import errors_located_in
-from jaxreplay.datasets.table import rows_per_chunk
 from jaxreplay.operations.adding import extend_with_cuts
 from jaxreplay.operations.making import init
 from jaxreplay.operations.queries import size
@@ -101,7 +101,7 @@ class Filler:
         if settings.get("min_episode_length") is None:
             settings = settings | {"min_episode_length": _min_episode_length(lengths, capacity)}
         filled, added, stored = make(example, capacity, **settings), 0, describe_example(example)
-        rows = min(rows_per_chunk(example), total or capacity)
+        rows = min(rows_per_chunk(size_of(example)), total or capacity)
         with progress_bar("Filling the buffer", total, self.progress) as advance:
             for chunk, count in _rechunked(itertools.chain([first], chunks), rows):
                 self._check_fits(added := added + count, capacity, "at least ")

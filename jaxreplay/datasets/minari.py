@@ -18,9 +18,11 @@ import numpy as np
 from typing_extensions import Unpack
 
 from jaxreplay.aliases import PyTree
+from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.packages import require
 from jaxreplay.checks.paths import path_name
 from jaxreplay.checks.scalars import is_key
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.datasets.columns import Given, check_columns
 from jaxreplay.datasets.convert import Chunk, Part, Summary, take_rows
 from jaxreplay.datasets.fill import Filler, InitOptions, NewBuffer, Report, progress_bar
@@ -29,7 +31,6 @@ from jaxreplay.datasets.sources import errors_located_in, lookup, read
 from jaxreplay.datasets.table import (
     check_rows,
     numeric_tree,
-    rows_per_chunk,
     text_error,
     without_column_axis,
 )
@@ -306,7 +307,7 @@ def _removed_on_failure(dataset_id: str) -> Iterator[None]:
 
 def _episodes(buffer: Buffer, advance: Any) -> Iterator[tuple[Transition, bool]]:
     """Yields each episode as NumPy arrays, and whether its first steps are gone or it was cut."""
-    rows = min(rows_per_chunk(Metadata(buffer).spec), Metadata(buffer).capacity_per_env)
+    rows = min(rows_per_chunk(size_of(Metadata(buffer).spec)), Metadata(buffer).capacity_per_env)
     for env, stored in enumerate(stats(buffer).sizes.tolist()):
         running: list[Any] = []
         for first in range(0, stored, rows):

@@ -12,12 +12,12 @@ import numpy as np
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks.arrays import kind_of, size_of
 from jaxreplay.checks.trees import check_structure
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.datasets.columns import Given, advice
 from jaxreplay.datasets.layouts import DATA_ROLES, looks_like, normalized
 from jaxreplay.datasets.sources import Columns, Rows, Source, as_array, lookup, paths_in, read
 from jaxreplay.storage import same_values
 
-CHUNK_BYTES, CHUNK_ROWS = 16 * 2**20, 2**15
 # These flags may be one value for a whole episode, which applies to its last step.
 _EPISODE_FLAGS = ("terminated", "truncated", "ends", "terminals", "dones")
 # Datasets also use these names for other things, such as action masks, which have another shape.
@@ -63,7 +63,7 @@ class Table:
 
     @functools.cached_property
     def chunk_rows(self) -> int:
-        return rows_per_chunk(read(self.data, slice(1)))
+        return rows_per_chunk(size_of(read(self.data, slice(1))))
 
     def chunks(self) -> list[slice]:
         starts = range(0, self.rows, self.chunk_rows)
@@ -98,11 +98,6 @@ class Table:
 
 def count_rows(tree: PyTree) -> int:
     return (*jax.tree.leaves(tree)[0].shape, 0)[0]
-
-
-def rows_per_chunk(row: PyTree) -> int:
-    """Returns how many rows like `row` to process at once, so that memory use stays small."""
-    return max(min(CHUNK_BYTES // max(size_of(row), 1), CHUNK_ROWS), 1)
 
 
 def differ(obs: PyTree, next_obs: PyTree) -> np.ndarray:

@@ -15,10 +15,11 @@ import numpy as np
 import tensorstore
 from typing_extensions import Unpack
 
-from jaxreplay import vault_files as files
+from jaxreplay import chunks, vault_files as files
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.checks.arrays import size_of
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.datasets.fill import (
     Filler,
     InitOptions,
@@ -30,12 +31,11 @@ from jaxreplay.datasets.fill import (
 from jaxreplay.datasets.load import load
 from jaxreplay.datasets.schema import IncompleteSteps, Schema
 from jaxreplay.datasets.sources import Source, as_columns
-from jaxreplay.datasets.table import rows_per_chunk
 from jaxreplay.operations.adding import extend
 from jaxreplay.operations.making import init_ring
 from jaxreplay.storage import Buffer, Ring
 
-_GROUP_BYTES = _CACHE_BYTES = 32 * 2**20
+_CACHE_BYTES = 32 * 2**20
 
 
 @overload
@@ -177,7 +177,7 @@ def _fill_ring(
         )
     ring = init_ring(vault.example, capacity, num_envs=vault.rows, **settings)
     kept = min(vault.length, ring.capacity // vault.rows)
-    steps = min(max(rows_per_chunk(vault.example) // vault.rows, 1), kept)
+    steps = min(max(rows_per_chunk(size_of(vault.example)) // vault.rows, 1), kept)
     with progress_bar("Filling the ring", kept * vault.rows, progress) as advance:
         for start in range(vault.length - kept, vault.length, steps):
             # Every chunk must have the same length, so that `extend` compiles only once. If too few
@@ -241,8 +241,8 @@ class _Vault:
             )
         # On disk, the data of many environments is compressed together, so reading environments one
         # by one would decompress the same data repeatedly. Instead, read and cache as many
-        # environments at once as fit in `_GROUP_BYTES`. If not even one fits, nothing is cached.
-        rows_per_group = _GROUP_BYTES // max(size_of(self.example) * self.length, 1)
+        # environments at once as fit in one chunk. If not even one fits, nothing is cached.
+        rows_per_group = chunks.MAX_BYTES // max(size_of(self.example) * self.length, 1)
         for first in range(0, self.rows, rows_per_group or 1):
             rows = slice(first, min(first + (rows_per_group or 1), self.rows))
             readers = jax.tree.map(

@@ -67,7 +67,7 @@ def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
     or infinite values. It also covers a buffer's episodes, with their lengths, returns and endings,
     and a pool's scores. If there are priorities, it says how concentrated the samples are.
 
-    This function copies all stored data to the host, a few MiB at a time. It takes seconds for a
+    This function copies all stored data to the host, 16 MiB at a time. It takes seconds for a
     large buffer, and cannot be called inside `jit`.
 
     Args:

@@ -4,7 +4,7 @@ A group is saved as several tables. The table "streams" has one row per environm
 environment's sizes and counters. The other tables hold the stored data. The environments of vmapped
 buffers are numbered consecutively, so 3 buffers with 4 environments each have environments 0 to 11.
 
-A table is written and read in *parts* of at most `PART_BYTES`, so that saving and loading never
+A table is written and read in *parts* of limited size, so that saving and loading never
 need a second copy of the buffer in memory.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay import storage
+from jaxreplay import chunks, storage
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.io import blocks, consistency, parts
 from jaxreplay.io.description import Saved, count_streams
@@ -24,8 +24,6 @@ from jaxreplay.io.places import Data
 from jaxreplay.io.structure import Json
 from jaxreplay.statistics.normalizer import Normalizer
 from jaxreplay.statistics.tables import export_normalizer, import_normalizer
-
-PART_BYTES = 32 * 2**20
 
 
 class Outside(NamedTuple):
@@ -48,7 +46,7 @@ def part_bytes(total: int) -> int:
 
     A part is deleted or written again as a whole, so it should be a small share of the total.
     """
-    return min(max(total // 100, 2**18), PART_BYTES)
+    return min(max(total // 100, 2**18), chunks.MAX_BYTES)
 
 
 def write(
@@ -161,7 +159,7 @@ def _source(
     )
     capacity = extent.slots * len(extent.sizes)
     # Exporting a row takes the row's own memory, plus 32 bytes for the indices that gather it.
-    rows = min(part_bytes(capacity * row_bytes) // row_bytes, PART_BYTES // (row_bytes + 32))
+    rows = min(part_bytes(capacity * row_bytes) // row_bytes, chunks.MAX_BYTES // (row_bytes + 32))
     rows_per_part = max(min(rows, capacity), 1)
 
     def read(env: np.ndarray, rank: np.ndarray) -> parts.Table:

@@ -1,4 +1,4 @@
-"""Copies stored data to the host a few MiB at a time, for functions that inspect all of it.
+"""Copies stored data to the host a chunk at a time, for functions that inspect all of it.
 
 This module numbers the stored transitions from 0, by environment and then from oldest to newest.
 A transition's number is called its *position*. If two environments store 3 and 2 transitions, the
@@ -17,13 +17,11 @@ import numpy.typing as npt
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_traced
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.runtime.indexing import count_at_most
 from jaxreplay.runtime.placement import Partition
 from jaxreplay.storage.reading import Cursor, Ranked
 from jaxreplay.storage.store import Store, check_store, compiled
-
-_CHUNK_BYTES = 4 * 2**20
-_MAX_CHUNK_LENGTH = 2**16
 
 
 def check_scannable(name: str, store: Any, kind: Any = Store) -> None:
@@ -71,8 +69,7 @@ def scan(
     first_positions = np.concatenate([[0], totals.cumsum()])
     bounds = first_positions if positions is None else positions.searchsorted(first_positions)
     # The length does not depend on how full the buffer is, so a growing buffer compiles only once.
-    fitting = _CHUNK_BYTES // max(size_of(spec), 1)
-    length = max(min(fitting, _MAX_CHUNK_LENGTH, store.capacity) // shards, 1)
+    length = max(min(rows_per_chunk(size_of(spec)), store.capacity) // shards, 1)
     for done in range(0, np.diff(bounds).max(), length):
         chunks, within_shard = [], np.full((shards, length), -1, np.int32)
         for shard in range(shards):

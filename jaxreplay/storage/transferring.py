@@ -18,6 +18,7 @@ from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.keys import keys_from_data
 from jaxreplay.checks.scalars import is_key
+from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.runtime.indexing import wrap_backward
 from jaxreplay.runtime.placement import Partition, is_pinned, placed_like
 from jaxreplay.storage.appending import append
@@ -29,9 +30,6 @@ from jaxreplay.storage.scanning import scan
 from jaxreplay.storage.store import Buffer, Store, compiled
 
 Integers = npt.NDArray[np.int64]
-
-_CHUNK_BYTES = 4 * 2**20
-_MAX_CHUNK_LENGTH = 2**16
 
 
 def device_of(store: Store) -> Any:
@@ -77,7 +75,7 @@ def transfer(
         firsts = np.where(first_steps > 0, positions[0], -1)
         history = _gather(old, _read_history, [spec.obs] * (stack.size if stack else 1), firsts)
         new = _write_history(new, history, first_steps.astype(np.int32), donate=True)
-    rows = min(_CHUNK_BYTES // max(size_of(spec), 1), _MAX_CHUNK_LENGTH)
+    rows = rows_per_chunk(size_of(spec))
     length = max(min(rows // positions.shape[1], Metadata(new).capacity_per_env), 1)
     for start in range(0, len(positions), length):
         # Padding gives the last chunk the shape of the others, so that it needs no compiling.

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import convert, table
+from jaxreplay.datasets import convert
+from tests.backend import limit_chunks
 from tests.datasets.layouts import advice, each_episode, joined, read_back, true_steps
 
 EPISODES = [(2, "timeout"), (1, "terminal"), (3, "terminal"), (3, "timeout")]
@@ -53,7 +54,7 @@ def test_episodes_stay_separate_when_one_starts_where_the_last_ended():
 
 
 def test_episodes_are_not_kept_in_memory_when_capacity_is_given(monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_ROWS", 8)
+    limit_chunks(monkeypatch, rows=8)
     alive, alive_counts = weakref.WeakValueDictionary(), []
     take_rows = convert.take_rows
 

@@ -5,7 +5,7 @@ from flax import serialization
 from hypothesis import given, strategies as st
 
 import jaxreplay as jrp
-from jaxreplay.datasets import table
+from tests.backend import limit_chunks
 from tests.datasets.layouts import without
 from tests.helpers import KEY, PLAIN
 
@@ -54,7 +54,7 @@ def test_stored_steps_match_the_episodes_even_if_a_column_is_missing(episodes, m
             steps[-1] = last - 1, last, False, True
         expected += steps
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table, "CHUNK_ROWS", 4)
+        limit_chunks(patch, rows=4)
         if expected:
             buffer = jrp.datasets.from_arrays(
                 without(flat(episodes), *missing), progress=False, incomplete_steps="drop"

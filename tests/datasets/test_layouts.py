@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import table
 from jaxreplay.datasets.layouts import LAYOUTS
+from tests.backend import limit_chunks
 from tests.datasets import layouts
 from tests.datasets.layouts import (
     FORMS,
@@ -81,7 +81,7 @@ def test_every_layout_is_tested():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_same_rows_give_the_episodes_that_were_written(name, seed, tmp_path, monkeypatch):
     form, rng = FORMS[name], np.random.default_rng([seed, *name.encode()])
-    monkeypatch.setattr(table, "CHUNK_ROWS", [4, 32][seed % 2])
+    limit_chunks(monkeypatch, rows=[4, 32][seed % 2])
     episodes, summaries = random_episodes(rng), []
     expected = expected_steps(form.lacks, episodes)
     options = options_for(form) | {"report": summaries.append}

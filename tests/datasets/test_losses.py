@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import table
+from tests.backend import limit_chunks
 from tests.datasets import layouts
 
 DEMO = {"observation": [0, 1, 2], "action": [5, 6, 7], "reward": [0.0, 0.0, 1.0]}
@@ -31,7 +31,7 @@ def advice(data, **options):
 
 @pytest.fixture
 def _one_episode_decides(monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_ROWS", 2)
+    limit_chunks(monkeypatch, rows=2)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.datasets import table
+from tests.backend import limit_chunks
 from tests.datasets.layouts import advice
 from tests.helpers import filled, pick, step
 from tests.scripts import Setup, recorded, stack
@@ -19,7 +19,7 @@ FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_ROWS", 7)
+    limit_chunks(monkeypatch, rows=7)
 
 
 @pytest.mark.filterwarnings("ignore:.*is set to None")

@@ -12,7 +12,8 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
-from jaxreplay.datasets import table, vault
+from jaxreplay.datasets import vault
+from tests.backend import limit_chunks
 from tests.helpers import KEY
 
 flashbax = pytest.importorskip("flashbax")
@@ -68,7 +69,7 @@ def batch_major(ring):
 def test_from_vault_works_without_flashbax_installed(folder, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("flashbax")]:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.setattr(table, "CHUNK_ROWS", 3 * ROWS)
+    limit_chunks(monkeypatch, rows=3 * ROWS)
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     chex.assert_trees_all_equal(batch_major(read(folder, like=history())), history(), strict=True)
     as_dicts = batch_major(read(folder.parent))
@@ -103,7 +104,7 @@ def test_steps_without_named_fields_load_only_as_a_ring(tmp_path, steps):
 def test_a_buffer_ends_an_episode_at_each_flag_and_at_each_rows_end(
     folder, group_bytes, monkeypatch
 ):
-    monkeypatch.setattr(vault, "_GROUP_BYTES", group_bytes)
+    limit_chunks(monkeypatch, size=group_bytes)
     found = []
     buffer = read(
         folder, columns=COLUMNS, extras=["obs/x"], report=found.append, incomplete_steps="drop"
@@ -122,8 +123,7 @@ def test_a_buffer_ends_an_episode_at_each_flag_and_at_each_rows_end(
 
 @pytest.mark.parametrize("options", [{}, {"columns": {}}], ids=["ring", "buffer"])
 def test_a_large_vault_is_read_in_chunks(tmp_path, options, monkeypatch):
-    monkeypatch.setattr(table, "CHUNK_BYTES", 2**18)
-    monkeypatch.setattr(vault, "_GROUP_BYTES", 2**18)
+    limit_chunks(monkeypatch, size=2**18)
     t = np.arange(512, dtype=np.int32)[None]
     steps = {"obs": np.ones((1, 512, 2**14), np.uint8), "action": t, "terminated": t == 511}
     path, longest, whole = write(tmp_path, steps, part=512), [], vault._read

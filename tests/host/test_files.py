@@ -14,6 +14,7 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.host import RateLimit, Replay
+from tests.backend import limit_chunks
 from tests.host.comparing import assert_samples_alike
 
 STEP = jrp.Transition(1, 0, 1.0, False, False, 2)
@@ -161,7 +162,7 @@ def test_a_dataset_that_fails_leaves_no_files(tmp_path):
 
 @pytest.mark.slow
 def test_a_dataset_is_never_in_memory_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxreplay.datasets.table.CHUNK_BYTES", 2**20)
+    limit_chunks(monkeypatch, size=2**21)
     # The first use imports and compiles, which takes memory of its own.
     Replay.from_episodes(episodes(200, frame=(2**15,)), directory=tmp_path, progress=False).close()
     tracemalloc.start()

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.host import Closed, RateLimit, Replay, checkpoint
-from jaxreplay.io import parts
+from jaxreplay.host import Closed, RateLimit, Replay
+from tests.backend import FIRST_FILE
 from tests.host.comparing import PATIENCE, assert_same, assert_samples_alike
 from tests.scripts import Setup, recorded
 
@@ -83,10 +83,10 @@ def test_classes_of_your_own_need_the_example(tmp_path):
 
 
 @pytest.fixture
-def resume(monkeypatch):
-    """An event that every save of a `Replay` waits for before it reads anything."""
-    event, write = threading.Event(), checkpoint.write
-    monkeypatch.setattr(checkpoint, "write", lambda *args: event.wait(PATIENCE) and write(*args))
+def resume(backend):
+    """An event that every save of a `Replay` waits for before it reads any observation."""
+    event = threading.Event()
+    backend.before("write", FIRST_FILE, lambda: event.wait(PATIENCE))
     yield event
     event.set()
 
@@ -145,20 +145,18 @@ def test_quick_background_saves_share_one_waiting_copy(tmp_path, resume):
     assert jrp.size(jrp.load(tmp_path / "saved")) == 30
 
 
-def test_actors_overwrite_the_oldest_steps_as_soon_as_they_are_saved(tmp_path, monkeypatch):
-    steps, write = counting(0, 1000, 2**10), parts.write
+def test_actors_overwrite_the_oldest_steps_as_soon_as_they_are_saved(tmp_path, backend):
+    steps = counting(0, 1000, 2**10)
     example = jax.tree.map(lambda leaf: leaf[0], steps)
     replay = Replay(example, 1000, directory=tmp_path / "files", min_episode_length=1000)
     replay.extend(steps)
     halfway, resume = threading.Event(), threading.Event()
 
-    def pause(data, name, columns):
-        if name == "observations-0-6":
-            halfway.set()
-            assert resume.wait(PATIENCE)
-        return write(data, name, columns)
+    def pause():
+        halfway.set()
+        assert resume.wait(PATIENCE)
 
-    monkeypatch.setattr(parts, "write", pause)
+    backend.before("write", "observations-0-6-", pause)
     done = replay.save(tmp_path / "saved", wait=False)
     try:
         assert halfway.wait(PATIENCE)

@@ -8,15 +8,16 @@ import signal
 import threading
 from pathlib import Path
 
+import filelock
 import jax
 import numpy as np
 import pytest
 
 import jaxreplay as jrp
 from jaxreplay.host import Closed, RateLimit, Replay
-from jaxreplay.io import places
+from tests.backend import LAST_FILE
 from tests.host.comparing import PATIENCE
-from tests.signals import handled, signal_at_next_call
+from tests.signals import handled
 
 STEP = jrp.Transition(1, 0, 1.0, False, False, 2)
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -154,29 +155,28 @@ def test_a_handler_saves_while_the_interrupted_call_waits_for_the_rate_limit(tmp
     assert jrp.size(jrp.load(tmp_path)) == 1
 
 
-def test_a_handler_can_save_over_the_save_that_it_interrupts(tmp_path, monkeypatch):
+def test_a_handler_can_save_over_the_save_that_it_interrupts(tmp_path, backend):
     replay = Replay(STEP, 4)
     replay.add(STEP)
 
     def save_again():
         replay.save(tmp_path, wait=False, metadata={"by": "handler"}).result(PATIENCE)
 
-    signal_at_next_call(monkeypatch, places, "commit")
+    backend.before("write", LAST_FILE, lambda: signal.raise_signal(signal.SIGTERM), once=True)
     with handled(signal.SIGTERM, save_again):
         replay.save(tmp_path, metadata={"by": "loop"})
     assert jrp.load_metadata(tmp_path) == {"by": "handler"}
 
 
-def test_ctrl_c_gives_up_a_save_and_keeps_the_earlier_one(tmp_path, monkeypatch):
-    replay, commit, interrupted = Replay(STEP, 4), places.commit, threading.Event()
+def test_ctrl_c_gives_up_a_save_and_keeps_the_earlier_one(tmp_path, backend):
+    replay, interrupted = Replay(STEP, 4), threading.Event()
     replay.save(tmp_path, metadata={"step": 1})
 
-    def slow_commit(*args):
+    def interrupt():
         signal.raise_signal(signal.SIGINT)
         assert interrupted.wait(PATIENCE)
-        commit(*args)
 
-    monkeypatch.setattr(places, "commit", slow_commit)
+    backend.before("write", LAST_FILE, interrupt)
     with pytest.raises(KeyboardInterrupt):
         replay.save(tmp_path, metadata={"step": 2})
     interrupted.set()
@@ -187,7 +187,7 @@ def test_ctrl_c_gives_up_a_save_and_keeps_the_earlier_one(tmp_path, monkeypatch)
 def test_ctrl_c_ends_the_wait_for_another_process_to_save(tmp_path):
     ring = jrp.init_ring(0, 4)
     jrp.save(tmp_path, ring, metadata={"step": 1})
-    with places.resolve(tmp_path).saving():
+    with filelock.FileLock(tmp_path / "jaxreplay.lock"):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             jrp.save(tmp_path, ring, metadata={"step": 2})

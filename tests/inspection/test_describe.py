@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage import scanning, symptoms
+from jaxreplay.storage import symptoms
+from tests.backend import limit_chunks
 from tests.helpers import PLAIN, counting_ring, filled, path, pick, step, with_priorities
 
 
@@ -69,7 +70,7 @@ def test_occasional_resets_by_hand_are_not_a_mistake():
 
 
 def test_nan_reward_is_counted_and_located(monkeypatch):
-    monkeypatch.setattr(scanning, "_MAX_CHUNK_LENGTH", 7)
+    limit_chunks(monkeypatch, rows=7)
     steps = jax.tree.map(lambda leaf: leaf.reshape(16, -1).T, walk())
     steps.reward[5, 3], steps.reward[2, 9] = np.nan, np.inf
     description = jrp.describe(jrp.extend(jrp.init(pick(walk(), 0), 320, num_envs=16), steps))

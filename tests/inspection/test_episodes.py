@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage import scanning
+from tests.backend import limit_chunks
 from tests.helpers import counting_ring, filled, over, path, step
 from tests.layouts import laid_out_for
 from tests.versions import needs_shards
@@ -52,7 +52,7 @@ def test_episodes_match_plain_python_for_any_chunk_length(layout, options, monke
     with laid_out_for(layout):
         buffer, expected = random_buffer(**options)
     for length in (3, 1000):
-        monkeypatch.setattr(scanning, "_MAX_CHUNK_LENGTH", length)
+        limit_chunks(monkeypatch, rows=length)
         found = jrp.episodes(buffer)
         assert as_rows(found, jrp.transitions(buffer, found.index).obs) == expected
 
@@ -61,7 +61,7 @@ def test_episodes_match_plain_python_for_any_chunk_length(layout, options, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("explicit", [False, True])
 def test_sharded_buffer_gives_the_same_results(explicit, monkeypatch):
-    monkeypatch.setattr(scanning, "_MAX_CHUNK_LENGTH", 10)
+    limit_chunks(monkeypatch, rows=10)
     buffer, expected = random_buffer(device=over(2, explicit), priority=jrp.Prioritized())
     found = jrp.episodes(buffer)
     for_each_shard = jax.tree.map(lambda leaf: np.stack([leaf] * 2, axis=-1), found.index)

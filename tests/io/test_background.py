@@ -12,26 +12,25 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import groups
+from tests.backend import FIRST_FILE
 from tests.compat.test_open_state import one_to_five
 from tests.helpers import KEY, counting_ring
 from tests.io.test_safety import first_item, python
-from tests.signals import handled, signal_at_next_call
+from tests.signals import handled
 from tests.versions import enable_x64
 
 
 @pytest.fixture
-def disk(monkeypatch):
+def disk(backend):
     """Holds up every save until the test sets the returned event. `writes` counts the saves."""
-    ready, write = threading.Event(), groups.write
+    ready = threading.Event()
     ready.writes = 0
 
-    def held_up(*args):
+    def hold_up():
         assert ready.wait(60)
         ready.writes += 1
-        write(*args)
 
-    monkeypatch.setattr(groups, "write", held_up)
+    backend.before("write", FIRST_FILE, hold_up)
     yield ready
     ready.set()
 
@@ -91,8 +90,8 @@ def test_every_kind_of_object_saves_in_the_background(tmp_path):
 def test_python_waits_for_the_saves_before_it_exits(tmp_path, capfd):
     code = """
 import time
-write = jrp.io.groups.write
-jrp.io.groups.write = lambda *args: (time.sleep(1), write(*args))
+from tests.backend import FIRST_FILE, Backend
+Backend().before("write", FIRST_FILE, lambda: time.sleep(1))
 for n in (1, 2):
     jrp.save(sys.argv[1], ring(n), wait=False)
 jrp.save(sys.argv[2], ring(3), wait=False)
@@ -139,11 +138,11 @@ def test_a_large_buffer_is_copied_before_save_returns(tmp_path, disk, dtype):
     assert (np.asarray(jrp.peek(jrp.load(tmp_path)).data) == 1).all()
 
 
-def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, monkeypatch):
+def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, backend):
     def save_last_step():
         jrp.save(tmp_path, counting_ring(2), metadata={"step": 2})
 
-    signal_at_next_call(monkeypatch, groups, "write")
+    backend.before("write", FIRST_FILE, lambda: signal.raise_signal(signal.SIGTERM), once=True)
     with handled(signal.SIGTERM, save_last_step):
         jrp.save(tmp_path, counting_ring(2), metadata={"step": 1})
     assert jrp.load_metadata(tmp_path) == {"step": 2}
@@ -153,8 +152,8 @@ def test_a_signal_handler_can_save_to_the_path_that_is_being_saved(tmp_path, mon
 def test_a_background_save_in_an_atexit_handler_is_complete(tmp_path):
     code = """
 import atexit, time
-write = jrp.io.groups.write
-jrp.io.groups.write = lambda *args: (time.sleep(1), write(*args))
+from tests.backend import FIRST_FILE, Backend
+Backend().before("write", FIRST_FILE, lambda: time.sleep(1))
 atexit.register(jrp.save, sys.argv[1], ring(4), wait=False)
 """
     python(code, tmp_path).communicate()

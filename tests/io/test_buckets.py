@@ -7,13 +7,13 @@ ask a cloud's metadata service for credentials.
 import http.client
 import os
 import uuid
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import background, groups, parts, places
+from jaxreplay.io import places
+from tests.backend import FIRST_FILE
 from tests.helpers import counting_ring
 from tests.io.test_safety import first_item
 
@@ -65,19 +65,15 @@ def test_a_bucket_gets_only_the_changes(url):
 
 @pytest.mark.parametrize("is_first_save", [True, False])
 @pytest.mark.parametrize("moment", ["write", "commit"])
-def test_of_two_savers_the_first_to_finish_wins(is_first_save, moment, url, monkeypatch):
+def test_of_two_savers_the_first_to_finish_wins(is_first_save, moment, url, backend):
     if not is_first_save:
         jrp.save(url, counting_ring(1000, first=1))
-    module = groups if moment == "write" else type(places.resolve(url))
-    original = getattr(module, moment)
 
-    def overtaken(*args):
-        monkeypatch.setattr(module, moment, original)
-        with mock.patch.object(background, "_pending", {}):  # as in another process
-            jrp.save(url, counting_ring(1000, first=2))
-        original(*args)
+    def overtake():
+        # Another spelling of the URL does not wait for this process's other saves.
+        jrp.save(url.replace("/run", "/%72un"), counting_ring(1000, first=2))
 
-    monkeypatch.setattr(module, moment, overtaken)
+    backend.before(moment, "", overtake, once=True)
     with pytest.raises(OSError, match="Another process saved"):
         jrp.save(url, counting_ring(1000, first=3))
     assert first_item(url) == 2
@@ -85,16 +81,11 @@ def test_of_two_savers_the_first_to_finish_wins(is_first_save, moment, url, monk
     assert (first_item(url), len(files(url))) == (3, 4)
 
 
-def test_a_load_interrupted_by_a_save_returns_the_new_checkpoint(url, monkeypatch):
+def test_a_load_interrupted_by_a_save_returns_the_new_checkpoint(url, backend):
     jrp.save(url, counting_ring(1000, first=1))
-    read = parts.read
-
-    def save_then_read(*args):
-        monkeypatch.setattr(parts, "read", read)
-        jrp.save(url, counting_ring(1000, first=2))
-        return read(*args)
-
-    monkeypatch.setattr(parts, "read", save_then_read)
+    backend.before(
+        "read", FIRST_FILE, lambda: jrp.save(url, counting_ring(1000, first=2)), once=True
+    )
     assert first_item(url) == 2
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import groups
 from jaxreplay.storage.saving import tables
 from tests import own_checkpoints
+from tests.backend import limit_chunks
 from tests.helpers import KEY, PLAIN, filled, path, pick, step
 from tests.layouts import laid_out_for
 from tests.scripts import Setup, recorded, stack
@@ -63,7 +63,7 @@ def observe_further_steps(buffer, steps, mask, old_index):
 def test_a_loaded_buffer_continues_bit_for_bit_like_the_original(
     setup, options, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(groups, "PART_BYTES", 2048)
+    limit_chunks(monkeypatch, size=2048)
     steps, mask, _ = recorded(setup, seed=1, steps=70)
     priority = (
         np.random.default_rng(0).random((45, setup.num_envs)) * 5 if "priority" in options else None

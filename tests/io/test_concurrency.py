@@ -9,7 +9,7 @@ import time
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.io import parts
+from tests.backend import FIRST_FILE
 from tests.helpers import counting_ring
 from tests.io.test_safety import first_item, linux_only, python
 
@@ -25,10 +25,11 @@ while not os.path.exists(stop):
 """
 HANGING_SAVER = """
 import signal
-def hang(*_):
+from tests.backend import LAST_FILE, Backend
+def hang():
     print("saving", flush=True)
     signal.pause()
-jrp.io.groups.collect = hang
+Backend().before("write", LAST_FILE, hang)
 jrp.save(sys.argv[1], ring(1))
 """
 
@@ -70,24 +71,18 @@ def test_a_second_saver_waits_until_the_first_is_killed(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["streams-0-0", "items-0-0"])
-def test_a_load_interrupted_by_a_save_returns_the_new_checkpoint(name, tmp_path, monkeypatch):
+def test_a_load_interrupted_by_a_save_returns_the_new_checkpoint(name, tmp_path, backend):
     jrp.save(tmp_path, counting_ring(1000, first=1))
-    read = parts.read
-
-    def save_then_read(folder, part):
-        if part["name"] == name:
-            monkeypatch.undo()
-            jrp.save(tmp_path, counting_ring(1000, first=2))
-        return read(folder, part)
-
-    monkeypatch.setattr(parts, "read", save_then_read)
+    backend.before(
+        "read", name, lambda: jrp.save(tmp_path, counting_ring(1000, first=2)), once=True
+    )
     assert first_item(tmp_path) == 2
 
 
-def test_nonstop_saves_restart_a_load_only_a_few_times(tmp_path, monkeypatch):
+def test_nonstop_saves_restart_a_load_only_a_few_times(tmp_path, backend):
     rings, stop = [counting_ring(1000, first=n) for n in range(50)], threading.Event()
     jrp.save(tmp_path, rings[-1])
-    read, loader, attempts = parts.read, threading.current_thread(), []
+    loader, attempts = threading.current_thread(), []
 
     def keep_saving():
         for ring in itertools.cycle(rings):
@@ -95,14 +90,13 @@ def test_nonstop_saves_restart_a_load_only_a_few_times(tmp_path, monkeypatch):
             if stop.is_set():
                 return
 
-    def slow_read(data, part):
-        if threading.current_thread() is loader and part["name"] == "streams-0-0":
-            attempts.append(part)
+    def slow_down():
+        if threading.current_thread() is loader:
+            attempts.append(None)
             assert len(attempts) <= 3
             time.sleep(0.3)  # long enough for several saves
-        return read(data, part)
 
-    monkeypatch.setattr(parts, "read", slow_read)
+    backend.before("read", FIRST_FILE, slow_down)
     (saver := threading.Thread(target=keep_saving)).start()
     try:
         assert first_item(tmp_path) in range(50)

@@ -13,7 +13,8 @@ import pytest
 from packaging.version import Version
 
 import jaxreplay as jrp
-from jaxreplay.io import groups, locking
+from jaxreplay.io import locking
+from tests.backend import LAST_FILE
 from tests.helpers import counting_ring
 from tests.io.test_safety import first_item, linux_only
 
@@ -102,15 +103,10 @@ def test_a_folder_that_cannot_be_flushed_is_no_obstacle(tmp_path, monkeypatch):
     assert first_item(tmp_path) == 2
 
 
-def test_a_save_whose_data_vanished_raises_and_keeps_the_old_checkpoint(tmp_path, monkeypatch):
+def test_a_save_whose_data_vanished_raises_and_keeps_the_old_checkpoint(tmp_path, backend):
     jrp.save(tmp_path, counting_ring(1000, first=1))
-    collect = groups.collect
-
-    def lose_a_file(data, streams):
-        next(tmp_path.glob(f"*/items-0-[0-9]*-{data.save_id}*")).unlink()
-        return collect(data, streams)
-
-    monkeypatch.setattr(groups, "collect", lose_a_file)
+    old = {*tmp_path.glob("*/items-*")}
+    backend.before("write", LAST_FILE, lambda: min({*tmp_path.glob("*/items-*")} - old).unlink())
     with pytest.raises(OSError, match="missing or incomplete"):
         jrp.save(tmp_path, counting_ring(1000, first=2))
     assert first_item(tmp_path) == 1

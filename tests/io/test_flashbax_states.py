@@ -9,8 +9,8 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
-from jaxreplay.io import groups
 from tests import own_checkpoints
+from tests.backend import limit_chunks
 from tests.compat.test_open_state import ITEMS, PRIORITISED, ChexState, one_to_five
 from tests.helpers import KEY
 from tests.io import released
@@ -27,7 +27,7 @@ def test_the_largest_priority_is_saved(tmp_path):
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.quick_cases(1)
 def test_a_loaded_state_equals_the_saved_state(tmp_path, monkeypatch, name, stacked):
-    monkeypatch.setattr(groups, "PART_BYTES", 16)
+    limit_chunks(monkeypatch, size=16)
     state = released.drop_in(name)
     state = jax.tree.map(lambda x: jnp.stack([x, x]), state) if stacked else state
     jrp.save(tmp_path / "state", state)

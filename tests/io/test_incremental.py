@@ -7,7 +7,7 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
-from jaxreplay.io import groups
+from tests.backend import limit_chunks
 from tests.helpers import KEY, PLAIN, counting_ring
 
 FRAME = np.zeros((48, 48), np.uint8)
@@ -126,7 +126,7 @@ def test_a_flashbax_state_reuses_its_unchanged_files(tmp_path):
 
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
 def test_a_damaged_file_is_written_again(damage, tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "PART_BYTES", 2**14)
+    limit_chunks(monkeypatch, size=2**14)
     ring = counting_ring(1000)
     for pattern in ("*/items-0-1-*", "*/items-0-blocks-*", "*/streams-*", "jaxreplay.json"):
         jrp.save(tmp_path, ring)

@@ -64,7 +64,7 @@ def test_a_killed_save_loses_nothing(saving, tmp_path):
     for many kills.
     """
     code = f"""
-jrp.io.groups.PART_BYTES = 2**12
+jrp.chunks.MAX_BYTES = 2**12
 value = ring(0)
 for n in itertools.count():
     {SAVES[saving]}

@@ -11,7 +11,8 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.operations.spreading import find_pieces, newest_counts, spread
-from jaxreplay.storage import Metadata, read_counters, transferring
+from jaxreplay.storage import Metadata, read_counters
+from tests.backend import limit_chunks
 from tests.helpers import KEY, over, pick
 from tests.operations.test_against_model import assert_rows_match
 from tests.scripts import Setup, World, random_script, stack
@@ -121,7 +122,7 @@ def test_the_same_environments_go_on_as_the_model_does(setup, changes, starts):
     ],
 )
 def test_other_environments_read_as_the_model_does(setup, capacity, num_envs, starts, monkeypatch):
-    monkeypatch.setattr(transferring, "_MAX_CHUNK_LENGTH", 10)
+    limit_chunks(monkeypatch, rows=10)
     for seed in range(6):
         old, world = filled(setup, 30, seed, starts=starts, priority=ROOTS)
         new, model = jrp.resize(old, capacity=capacity, num_envs=num_envs), world.model
