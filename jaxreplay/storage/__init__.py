@@ -66,6 +66,3 @@ from jaxreplay.storage.saving.tables import Extent
 from jaxreplay.storage.saving.importing import import_rows, import_streams
 from jaxreplay.storage.saving.widening import moved_slots
 from jaxreplay.storage.saving.repacking import from_raw_state, has_layout_of
-
-# The manual of release 0.2 imports `Partition` under this name, to write a sampler and a view.
-Cut = Partition

@@ -1,6 +1,7 @@
 """Tests that editors and type checkers can see every public parameter and its type."""
 
 import inspect
+import operator
 import re
 import subprocess
 import sys
@@ -10,16 +11,32 @@ from pathlib import Path
 import pytest
 
 import jaxreplay
-from tests.project.test_signatures import find, public_interface
+from tests.project.test_docs import exported_names
+
+
+def find(name):
+    return operator.attrgetter(name.removeprefix("jaxreplay."))(jaxreplay)
+
+
+def public_callables():
+    """Yields the names of the functions, the methods, and the classes that users construct."""
+    for name in exported_names(jaxreplay):
+        value = find(name)
+        if inspect.isclass(value) and issubclass(value, Exception):
+            continue
+        if not any(each.startswith("_") for each in inspect.signature(value).parameters):
+            yield name
+        if inspect.isclass(value):
+            for member, attribute in inspect.getmembers(value):
+                is_method = inspect.isfunction(attribute) or inspect.ismethod(attribute)
+                if is_method and not member.startswith("_"):
+                    yield f"{name}.{member}"
+
 
 # These functions must accept any keyword. `assert_in_place` passes keywords on to the user's
 # function, and Flax's `replace` takes the names of a record's fields.
 OPEN_ENDED = ("assert_in_place", ".replace")
-CALLABLES = [
-    name
-    for name, parameters in public_interface().items()
-    if parameters is not None and not name.endswith((*OPEN_ENDED, ".count", ".index"))
-]
+CALLABLES = sorted(name for name in public_callables() if not name.endswith(OPEN_ENDED))
 
 
 @pytest.mark.parametrize("name", CALLABLES)
