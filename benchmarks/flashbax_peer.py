@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import jaxreplay as jrp
 from benchmarks import workload
-from jaxreplay.runtime.barriers import materialize
+from jaxreplay.xla.barriers import materialize
 
 # flashbax has two routines for updating priorities, and selects one by a device's name. Both run on
 # any device. On an accelerator, "scan" launches kernels for every priority and is far too slow, so

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks import workload
 from benchmarks.timing import Cycles, Shared, Timer
-from jaxreplay.runtime.barriers import materialize
-from jaxreplay.runtime.indexing import gather_in_range
+from jaxreplay.xla.barriers import materialize
+from jaxreplay.xla.indexing import gather_in_range
 
 # Maps each field's name to the rows that one sample reads, as offsets from a random first row.
 Reads = Mapping[str, Sequence[int]]

@@ -11,7 +11,7 @@ from benchmarks.flashbax_peer import FORMS, ROUTINES
 from benchmarks.results import Result
 from benchmarks.timing import Cycles, Shared, race
 from benchmarks.workload import ALPHA, N_STEP
-from jaxreplay.runtime.barriers import materialize
+from jaxreplay.xla.barriers import materialize
 
 CAPACITY, FRAME, STACK = 2**17, (84, 84), 4
 STEPS = 64  # the number of cycles in one timed scan

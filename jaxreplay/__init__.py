@@ -1,29 +1,37 @@
 """Replay buffers for JAX, as pure functions that handle the ends of episodes correctly."""
 
 from jaxreplay import datasets, envs, host, testing
-from jaxreplay.inspection.description import Description, describe
-from jaxreplay.inspection.episode_table import Episodes, episodes
-from jaxreplay.inspection.plotting import plot
-from jaxreplay.io.checkpoints import load, load_metadata, save
-from jaxreplay.io.upgrading import upgrade
-from jaxreplay.operations.adding import add, clear, extend, pop, push
-from jaxreplay.operations.making import init, init_pool, init_ring
-from jaxreplay.operations.mixing import sample_mixed
-from jaxreplay.operations.ordering import finish_reads
-from jaxreplay.operations.pools import insert, scores, update_scores
-from jaxreplay.operations.queries import can_sample, size, stats
-from jaxreplay.operations.relabel import relabel
-from jaxreplay.operations.resizing import resize
-from jaxreplay.operations.sample import sample
-from jaxreplay.operations.sample_sequences import sample_sequences
-from jaxreplay.operations.staging import Staged, Staging
-from jaxreplay.operations.updating import (
-    update_extras,
-    update_items,
-    update_priorities,
-    update_rewards,
+from jaxreplay.algorithms.epochs import draw_epoch, minibatches, num_batches
+from jaxreplay.algorithms.goals import Hindsight, future, relabel
+from jaxreplay.algorithms.mixing import sample_mixed
+from jaxreplay.algorithms.normalize import Normalizer, standardize
+from jaxreplay.algorithms.resize import resize
+from jaxreplay.algorithms.returns import (
+    compute_gae,
+    discounted_return,
+    lambda_return,
+    nstep_return,
+    retrace,
+    vtrace,
 )
-from jaxreplay.options import FrameStack, Hindsight, Prioritized, Starts
+from jaxreplay.checkpoints.save_load import load, load_metadata, save
+from jaxreplay.checkpoints.upgrade import upgrade
+from jaxreplay.core.add import add, clear, extend
+from jaxreplay.core.create import init, init_ring
+from jaxreplay.core.finish_reads import finish_reads
+from jaxreplay.core.pool import init_pool, insert, scores, update_scores
+from jaxreplay.core.queue import pop, push
+from jaxreplay.core.sample import sample, sample_sequences
+from jaxreplay.core.samplers import draw
+from jaxreplay.core.size import can_sample, size, stats
+from jaxreplay.core.split import Split, validation_split
+from jaxreplay.core.staging import Staged, Staging
+from jaxreplay.core.update import update_extras, update_items, update_priorities, update_rewards
+from jaxreplay.core.views import items, locate, peek, priorities, sequences, shift, transitions
+from jaxreplay.inspection.describe import Description, describe
+from jaxreplay.inspection.episodes import Episodes, episodes
+from jaxreplay.inspection.plot import plot
+from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.records import (
     Batch,
     Draw,
@@ -35,23 +43,8 @@ from jaxreplay.records import (
     Stats,
     Transition,
 )
-from jaxreplay.returns.nstep import nstep_return
-from jaxreplay.returns.off_policy import retrace, vtrace
-from jaxreplay.returns.on_policy import compute_gae, discounted_return, lambda_return
-from jaxreplay.sampling.draw import draw
-from jaxreplay.sampling.epochs import draw_epoch, num_batches
-from jaxreplay.sampling.future import future
-from jaxreplay.sampling.minibatches import minibatches
-from jaxreplay.sampling.shift import shift
-from jaxreplay.sampling.split import validation_split
-from jaxreplay.statistics.normalizer import Normalizer
-from jaxreplay.statistics.standardize import standardize
-from jaxreplay.storage import Buffer, LowestScore, Pool, Reservoir, Ring, Split
-from jaxreplay.views.items import items, peek
-from jaxreplay.views.locate import locate
-from jaxreplay.views.priorities import priorities
-from jaxreplay.views.sequences import sequences
-from jaxreplay.views.transitions import transitions
+from jaxreplay.storage.eviction import LowestScore, Reservoir
+from jaxreplay.storage.store import Buffer, Pool, Ring
 
 __version__ = "0.3.0"
 

@@ -14,7 +14,7 @@ import jax
 import tensorstore
 
 from jaxreplay.aliases import PyTree
-from jaxreplay.checks.paths import names_of
+from jaxreplay.checks.pytrees import names_of
 
 METADATA, INDEX = "metadata.json", "vault_index"
 

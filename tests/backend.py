@@ -3,8 +3,7 @@
 import pytest
 
 from jaxreplay import chunks
-from jaxreplay.io.bucket import Bucket
-from jaxreplay.io.folder import Folder
+from jaxreplay.checkpoints.backends import Bucket, Folder
 
 # Every save writes these files. The first comes before any stored data is read, and the last after
 # all of it has been written.

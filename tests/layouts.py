@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from jaxreplay.storage.layout import platforms
+from jaxreplay.storage import packing
 
 # The TPU layout stores an item flat, padded or grouped, depending on its size. The tests' small
 # items would always be flat, so these patched limits force the other two forms.
@@ -19,7 +19,7 @@ def laid_out_for(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: name[:3])
         for limit, value in _LIMITS.get(name, {}).items():
-            patch.setattr(platforms, limit, value)
+            patch.setattr(packing, limit, value)
         yield
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay.runtime.versions import HAS_SHARDS
+from jaxreplay.xla.versions import HAS_SHARDS
 
 needs_shards = pytest.mark.skipif(not HAS_SHARDS, reason="sharded buffers need a newer JAX")
 rewrites_bfloat16_arrays = pytest.mark.xfail(

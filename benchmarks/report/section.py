@@ -22,8 +22,8 @@ from benchmarks.results import Result, Row, Tables
 
 ROOT = Path(__file__).parents[2]
 _PACKAGES = {"jax", "jaxlib", "flax", "numpy", "flashbax", "rlax", "libtpu"}
-_MODEL = "tests/operations/test_against_model.py::"
-_IN_PLACE = "tests/operations/test_in_place.py::"
+_MODEL = "tests/core/test_against_model.py::"
+_IN_PLACE = "tests/core/test_in_place.py::"
 # The tests that each checking section runs. They run on the default device, with the compiler's
 # optimizations on, as they would be in a user's program.
 CHECKS = {
@@ -32,13 +32,13 @@ CHECKS = {
         _MODEL + "test_every_read_matches_the_log[10-2-3-None-zeros-4-(2,)-(2,)]",
         _MODEL + "test_priorities_match_the_log[16-2-4-4-zeros-3-()-None]",
         _MODEL + "test_a_wide_block_matches_the_log",
-        "tests/returns/test_estimators.py::test_gae_matches_the_definition",
+        "tests/algorithms/test_estimators.py::test_gae_matches_the_definition",
     ],
     "copies": [
         _IN_PLACE + "test_temporary_memory_is_flat_in_capacity[plain-alone]",
         _IN_PLACE + "test_temporary_memory_is_flat_in_capacity[prioritized-scan]",
         _IN_PLACE + "test_large_observations_which_are_read_lazily[add_then_sample-frames]",
-        "tests/testing/test_assert_in_place.py::test_an_older_buffer_still_in_use[once]",
+        "tests/test_assert_in_place.py::test_an_older_buffer_still_in_use[once]",
     ],
 }
 

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 
 from jaxreplay.aliases import PyTree
-from jaxreplay.datasets.discounts import step_discounts
-from jaxreplay.datasets.flags import Flags, rows_before, with_role
-from jaxreplay.datasets.schema import Schema
+from jaxreplay.datasets.episode_ends import Flags, rows_before, with_role
+from jaxreplay.datasets.gather import Gathered, count_rows, without_column_axis
+from jaxreplay.datasets.schema import Schema, step_discounts
 from jaxreplay.datasets.sources import errors_located_in, read
-from jaxreplay.datasets.table import Table, count_rows, without_column_axis
 from jaxreplay.records import Transition
 
 _COUNTS = ("episodes", "transitions", "terminations", "truncations", "dropped_rows")
@@ -97,7 +96,7 @@ class Part(NamedTuple):
     summary: Summary
 
 
-def convert(table: Table, schema: Schema) -> Part:
+def convert(table: Gathered, schema: Schema) -> Part:
     with errors_located_in(table.source.name):
         roles, found, dropped_rows = schema.read(table)
         table.boundaries.clear()
@@ -151,7 +150,7 @@ def _with_following(column: PyTree, rows: slice) -> tuple[PyTree, PyTree]:
     return take_rows(both, slice(count)), take_rows(both, following)
 
 
-def _observations(table: Table, rows: slice, lacks_next_obs: Flags) -> tuple[PyTree, PyTree]:
+def _observations(table: Gathered, rows: slice, lacks_next_obs: Flags) -> tuple[PyTree, PyTree]:
     """Returns `obs` and `next_obs`. A step that lacks its next observation gets its own."""
     if "next_observations" in table.data:
         return read((table.data["observations"], table.data["next_observations"]), rows)

@@ -15,14 +15,14 @@ from rich.progress import Progress
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.arrays import kind_of, size_of
-from jaxreplay.checks.records import describe_example
-from jaxreplay.checks.trees import check_structure
+from jaxreplay.checks.pytrees import check_structure
 from jaxreplay.chunks import rows_per_chunk
+from jaxreplay.core.add import extend_with_cuts
+from jaxreplay.core.create import init
+from jaxreplay.core.size import size
+from jaxreplay.core.validate import describe_example
 from jaxreplay.datasets.convert import Chunk, Part, Summary, combined, take_rows
 from jaxreplay.datasets.sources import errors_located_in
-from jaxreplay.operations.adding import extend_with_cuts
-from jaxreplay.operations.making import init
-from jaxreplay.operations.queries import size
 from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.records import Transition
 

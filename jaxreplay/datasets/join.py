@@ -8,21 +8,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.datasets.columns import Given, advice
-from jaxreplay.datasets.flags import LAST, Flags, any_of, rows_after, rows_before_change
-from jaxreplay.datasets.layouts import looks_like
+from jaxreplay.datasets.episode_ends import LAST, Flags, any_of, rows_after, rows_before_change
+from jaxreplay.datasets.gather import Gathered, differ
+from jaxreplay.datasets.layouts import Given, advice, looks_like
 from jaxreplay.datasets.sources import errors_located_in, read
-from jaxreplay.datasets.table import Table, differ
 
 _END_FLAGS = ("terminated", "truncated", "ends", "terminals", "dones", "is_last", "is_terminal")
 
 
-def join(tables: Iterable[Table], columns: Given) -> Iterator[Table]:
+def join(tables: Iterable[Gathered], columns: Given) -> Iterator[Gathered]:
     """Yields the same rows in the same order, but with no episode split between two tables.
 
     Two tables are joined only if the files' names or the rows show that they are consecutive.
     """
-    parts: list[Table] = []  # the last episode so far, if it may go on
+    parts: list[Gathered] = []  # the last episode so far, if it may go on
     was_open = False
     for table in tables:
         if parts and not (parts[-1].source.goes_on or _continues(parts[-1], table)):
@@ -43,9 +42,9 @@ def join(tables: Iterable[Table], columns: Given) -> Iterator[Table]:
         yield _concatenate(parts)
 
 
-def regroup(tables: Iterable[Table]) -> Iterator[Table]:
+def regroup(tables: Iterable[Gathered]) -> Iterator[Gathered]:
     """Yields one table for each episode, from fragments that an episode's id links together."""
-    running: dict[Any, list[Table]] = {}
+    running: dict[Any, list[Gathered]] = {}
     for table in tables:
         if (ids := _column(table, "episode_index")) is None:
             yield table
@@ -65,7 +64,7 @@ def regroup(tables: Iterable[Table]) -> Iterator[Table]:
     yield from map(_concatenate, running.values())
 
 
-def _column(table: Table, role: str) -> np.ndarray | None:
+def _column(table: Gathered, role: str) -> np.ndarray | None:
     """Returns a column with `role`. An unread column may stand in for a step counter."""
     for name, values in table.flags.items():
         is_counter = looks_like(name) == "step_index" and values.dtype.kind in "iuf"
@@ -74,14 +73,14 @@ def _column(table: Table, role: str) -> np.ndarray | None:
     return None
 
 
-def _ends(table: Table) -> Flags:
+def _ends(table: Gathered) -> Flags:
     """Returns True in each row that has a flag for the end of an episode, for every agent."""
     marks = dict.fromkeys(_END_FLAGS, 1) | {"step_type": LAST}
     each = (table.flags[x] == marks[role] for x, role in table.roles.items() if role in marks)
     return any_of((flags.reshape(table.rows, -1).all(1) for flags in each), table.rows)
 
 
-def _may_continue(table: Table) -> bool:
+def _may_continue(table: Gathered) -> bool:
     """Returns whether the columns could show that the next table continues an unflagged end."""
     roles = {*table.roles.values()}
     counts = _column(table, "step_index") is not None and roles & {"episode_index", "starts"}
@@ -92,7 +91,7 @@ def _may_continue(table: Table) -> bool:
     return bool(table.source.goes_on or counts or connects)
 
 
-def _last_episode_start(table: Table) -> int:
+def _last_episode_start(table: Gathered) -> int:
     ended = _ends(table)
     if (ids := _column(table, "episode_index")) is not None:
         ended |= rows_before_change(ids)
@@ -101,7 +100,7 @@ def _last_episode_start(table: Table) -> int:
     return int(np.flatnonzero(begins).max(initial=0))
 
 
-def _continues(before: Table, after: Table) -> bool:
+def _continues(before: Gathered, after: Gathered) -> bool:
     """Returns whether the first row of `after` directly follows the last row of `before`."""
     if (starts := _column(after, "starts")) is not None and starts[0]:
         return False
@@ -117,7 +116,7 @@ def _continues(before: Table, after: Table) -> bool:
     return steps[0] == old_steps[-1] + 1
 
 
-def _connects(before: Table, after: Table) -> bool:
+def _connects(before: Gathered, after: Gathered) -> bool:
     if not all("next_observations" in table.data for table in (before, after)):
         return False
     obs = read(after.data["observations"], slice(1))
@@ -126,7 +125,7 @@ def _connects(before: Table, after: Table) -> bool:
     return same_shapes and not differ(obs, next_obs)[0]
 
 
-def _check_begins_episode(table: Table, columns: Given) -> None:
+def _check_begins_episode(table: Gathered, columns: Given) -> None:
     for name, role in table.roles.items():
         if role == "starts" and name not in columns and not table.flags[name][0].all():
             with errors_located_in(table.source.name):
@@ -139,7 +138,7 @@ def _check_begins_episode(table: Table, columns: Given) -> None:
                 )
 
 
-def _concatenate(parts: list[Table]) -> Table:
+def _concatenate(parts: list[Gathered]) -> Gathered:
     first, last = parts[0], parts[-1]
     if len(parts) == 1:
         return first

@@ -1,14 +1,15 @@
-"""The names that datasets give their columns, and the table of libraries' layouts.
+"""The names that each library gives its columns, and the choice of the columns to read."""
 
-A *role* says what a column contains, such as "observations" or "truncated". Most names have one
-role in every library. A *layout* gives the roles of the other names, for one library.
-"""
+from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import functools
 import re
-from collections.abc import Collection, Mapping
-from typing import Literal
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+NamedColumns: TypeAlias = dict[str, Any]
 
 # Each standard name, with the spellings that are recognized for it. A standard name is also a role,
 # except for "terminals" and "dones", which mean different things in different libraries.
@@ -53,6 +54,59 @@ DOUBTS: dict[str, list[Meanings]] = {
 }
 
 
+_D4RL = {"terminals": "terminated", "dones": "ends", **_IN_LAST_STEP}
+_ENDS = {"terminals": "ends", "dones": "ends"}
+_NOT_D4RL, _NOT_OGBENCH = "masks valids terminated", "rewards truncated ends dones masks terminal"
+_DREAMER_COLUMNS = {
+    **dict.fromkeys(["log_*", "log/*", "logprob", "id", "stepid", "reset", "consec"]),
+    **dict.fromkeys(["deter", "stoch", "dyn/*", "enc/*", "dec/*"]),  # the agent's latent state
+    "*": "observations",
+}
+_TORCHRL_COLUMNS = {
+    # Outside of "next", the reward and the flags are those of the step before.
+    **dict.fromkeys(["reward", "done", "terminated", "truncated", "is_init", "step_count"]),
+    **dict.fromkeys(["episode_reward", "info", "mask", "collector/mask"]),
+    "next/reward": "rewards",
+    "next/done": "dones",
+    "next/terminated": "terminated",
+    "next/truncated": "truncated",
+    "collector/traj_ids": "episode_index",
+    "*": "observations",
+}
+_RLLIB_COLUMNS = {
+    "new_obs": "next_observations",
+    "terminateds": "terminated",
+    "truncateds": "truncated",
+    "eps_id": "episode_index",
+}
+_LEROBOT_COLUMNS = {"observation.*": "observations", "next.done": None}
+
+
+_EPISODE = "(^|[_.])(episode|ep|traj|trajectory|demo|rollout)s?"
+# Patterns for other names that seem to be about episode ends, with the roles that they suggest.
+_LOOKALIKES = {
+    rf"{_EPISODE}(_?(ids?|idx|index|num|number|no))?$": "episode_index",
+    r"^(env|worker|actor)_?(ids?|idx|index)$": "episode_index",
+    r"^((episode|ep|time|env)_?)?steps?(_?(count|ids?|idx|index))?$|^t$|frame_index": "step_index",
+    rf"{_EPISODE}_?(lengths?|lens?|offsets|indices|boundaries)|^indices$": "offsets",
+    r"trunc|timed?_?out|time_?limit": "truncated",
+    r"(^|_)discounts?(_factors?)?$": "step_discounts",
+    r"mask|valids?($|_)|discount|alive|continu|not_?(done|term)|non_?term": "masks",
+    r"termin": "terminated",
+    r"reset": "starts ends",
+    r"first|start|begin|new_ep": "starts",
+    r"done|game_?over|finish|(^|[_.]|episode)(end|ends|ended|last|final|boundary)($|_)": "ends",
+}
+
+Given = Mapping[str, str | None]  # the user's `columns`
+
+
+# The names that datasets give their columns, and the table of libraries' layouts.
+#
+# A *role* says what a column contains, such as "observations" or "truncated". Most names have one
+# role in every library. A *layout* gives the roles of the other names, for one library.
+
+
 @dataclasses.dataclass(frozen=True)
 class Form:
     """One form in which a library writes its data.
@@ -90,32 +144,6 @@ class Form:
         return has(present, self.needs) and not any(has(present, x) for x in self.lacks.split())
 
 
-_D4RL = {"terminals": "terminated", "dones": "ends", **_IN_LAST_STEP}
-_ENDS = {"terminals": "ends", "dones": "ends"}
-_NOT_D4RL, _NOT_OGBENCH = "masks valids terminated", "rewards truncated ends dones masks terminal"
-_DREAMER_COLUMNS = {
-    **dict.fromkeys(["log_*", "log/*", "logprob", "id", "stepid", "reset", "consec"]),
-    **dict.fromkeys(["deter", "stoch", "dyn/*", "enc/*", "dec/*"]),  # the agent's latent state
-    "*": "observations",
-}
-_TORCHRL_COLUMNS = {
-    # Outside of "next", the reward and the flags are those of the step before.
-    **dict.fromkeys(["reward", "done", "terminated", "truncated", "is_init", "step_count"]),
-    **dict.fromkeys(["episode_reward", "info", "mask", "collector/mask"]),
-    "next/reward": "rewards",
-    "next/done": "dones",
-    "next/terminated": "terminated",
-    "next/truncated": "truncated",
-    "collector/traj_ids": "episode_index",
-    "*": "observations",
-}
-_RLLIB_COLUMNS = {
-    "new_obs": "next_observations",
-    "terminateds": "terminated",
-    "truncateds": "truncated",
-    "eps_id": "episode_index",
-}
-_LEROBOT_COLUMNS = {"observation.*": "observations", "next.done": None}
 _dreamer = functools.partial(Form, columns=_DREAMER_COLUMNS, assumed=False)
 
 LAYOUTS: dict[str, list[Form]] = {
@@ -205,25 +233,101 @@ def has(present: Collection[str], columns: str) -> bool:
     return all(any(normalized(x) in present for x in each.split("|")) for each in columns.split())
 
 
-_EPISODE = "(^|[_.])(episode|ep|traj|trajectory|demo|rollout)s?"
-# Patterns for other names that seem to be about episode ends, with the roles that they suggest.
-_LOOKALIKES = {
-    rf"{_EPISODE}(_?(ids?|idx|index|num|number|no))?$": "episode_index",
-    r"^(env|worker|actor)_?(ids?|idx|index)$": "episode_index",
-    r"^((episode|ep|time|env)_?)?steps?(_?(count|ids?|idx|index))?$|^t$|frame_index": "step_index",
-    rf"{_EPISODE}_?(lengths?|lens?|offsets|indices|boundaries)|^indices$": "offsets",
-    r"trunc|timed?_?out|time_?limit": "truncated",
-    r"(^|_)discounts?(_factors?)?$": "step_discounts",
-    r"mask|valids?($|_)|discount|alive|continu|not_?(done|term)|non_?term": "masks",
-    r"termin": "terminated",
-    r"reset": "starts ends",
-    r"first|start|begin|new_ep": "starts",
-    r"done|game_?over|finish|(^|[_.]|episode)(end|ends|ended|last|final|boundary)($|_)": "ends",
-}
-
-
 @functools.lru_cache(1024)
 def looks_like(path: str) -> str:
     """Returns the roles that a name suggests, such as "truncated" for "infos/was_truncated"."""
     name = re.sub(r"[\s-]+", "_", path.rpartition("/")[2].strip().lower())
     return next((roles for pattern, roles in _LOOKALIKES.items() if re.search(pattern, name)), "")
+
+
+def check_columns(columns: object) -> dict[str, str | None]:
+    """Validates the user's `columns`, and gives each role its standard spelling."""
+    if not isinstance(columns, Mapping | None):
+        raise TypeError(
+            f"columns must be a dict from your column names to roles, such as "
+            f"{{'state': 'observations'}}, got {columns!r}."
+        )
+    checked = {}
+    for name, role in (columns or {}).items():
+        checked[name] = role if role in (*ROLES, None) else standard_name(str(role))
+        if role is not None and checked[name] not in ROLES:
+            raise ValueError(
+                f"columns must map each of your column names to a role, as in "
+                f"{{'state': 'observations'}}, but {role!r} is not a role. Use one of "
+                f"{', '.join(ROLES)}, or None to leave a column out."
+            )
+    return checked
+
+
+def advice(columns: Given, changes: Given) -> str:
+    """Returns the whole `columns` argument that an error suggests."""
+    return f"columns={ {**columns, **changes} }"
+
+
+def names_present(names: Collection[str], roles: Given, columns: Given) -> set[str]:
+    """Returns what `layouts.has` looks for, in a dataset whose columns are `names`."""
+    present = [x for x in names if not standard_name(x) and x not in columns]
+    for name, role in roles.items():
+        if role and (standard := standard_name(name)) in ("terminals", "dones"):
+            present += [str(standard), name]
+        elif role:
+            present += [role.removeprefix("previous_").replace("step_disc", "disc")]
+            present += [name] * (name not in columns)
+    return {*map(normalized, present)}
+
+
+def fitting_forms(present: Collection[str], columns: Given) -> Iterator[tuple[str, Form]]:
+    """Yields each form that fits the names and the user's roles, with the name of its layout."""
+    given = [
+        (str(key), role)
+        for name, role in columns.items()
+        if role is not None
+        for key in (standard_name(name), role.removeprefix("previous_"))
+    ]
+    for layout, forms in LAYOUTS.items():
+        for form in forms:
+            if form.fits(present) and all(form.meanings.get(x, role) == role for x, role in given):
+                yield layout, form
+
+
+def form_of(layout: str, present: Collection[str]) -> Form:
+    forms = LAYOUTS[layout]
+    fitting = [form for form in forms if form.fits(present)]
+    return [*fitting, *(form for form in forms if has(present, form.needs)), forms[0]][0]
+
+
+def choose_columns(
+    source: NamedColumns, form: Form, columns: Given, extras: Sequence[str], is_named: bool
+) -> Given:
+    """Returns the user's role, or else the standard name, of each column that is known.
+
+    The user's columns replace those that would have had the same role. Only if the layout
+    `is_named`, and it names its observations too, do the user's observations add to them.
+    """
+    taken = {role.removeprefix("previous_") for role in columns.values() if role in DATA_ROLES}
+    known = {name: standard for name in source if (standard := standard_name(name))}
+    nested = [f"{x}/{key}" for x in source if isinstance(source[x], dict) for key in source[x]]
+    own: dict[str, str | None] = {}
+    for pattern, role in form.columns.items():
+        names = fnmatch.filter([*source, *nested] if "/" in pattern else source, pattern)
+        if pattern == "*":
+            is_needed = "observations" not in (taken if is_named else {*taken, *known.values()})
+            names = [x for x in names if is_needed and x not in known and x not in extras]
+            names = [x for x in names if not form.next_group or f"{form.next_group}/{x}" in nested]
+        own = dict.fromkeys(names, role) | own
+    roles = dict(columns)
+    for name, role in sorted((known | own).items(), key=lambda x: [*NAMES, None].index(x[1])):
+        is_parent = any(x.startswith(f"{name}/") and columns[x] == role for x in columns)
+        adds = is_named and str(role).endswith("observations") and "*" not in form.columns
+        if name in roles or (role in taken and (is_parent or not adds)):
+            continue
+        other = next((x for x in roles if roles[x] == role and x not in {*columns, *own}), None)
+        if role in DATA_ROLES and other and name not in own:
+            raise ValueError(
+                f"data has both {other!r} and {name!r}. To say which has the {role}, pass "
+                f"{advice(columns, {name: None})} or {advice(columns, {other: None})}."
+            )
+        roles[name] = role
+    for name in [x for x in roles if form.next_group and roles[x] == "observations"]:
+        roles.setdefault(f"{form.next_group}/{name}", "next_observations")
+    return roles

@@ -15,7 +15,7 @@ from jaxreplay.datasets.convert import Part, convert
 from jaxreplay.datasets.fill import Filled, Filler, InitOptions, NewBuffer, Report, progress_bar
 from jaxreplay.datasets.schema import IncompleteSteps, Schema
 from jaxreplay.datasets.sources import Data, Source, episode_sources, opened, separated
-from jaxreplay.storage import Buffer
+from jaxreplay.storage.store import Buffer
 
 # Reads parts to their end, keeps them somewhere, and returns them in the same order.
 Keep: TypeAlias = Callable[[Iterable[Part]], Iterable[Part]]

@@ -18,28 +18,25 @@ import numpy as np
 from typing_extensions import Unpack
 
 from jaxreplay.aliases import PyTree
+from jaxreplay.checkpoints.arguments import decode_spec, encode_spec
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.packages import require
-from jaxreplay.checks.paths import path_name
+from jaxreplay.checks.pytrees import path_name
 from jaxreplay.checks.scalars import is_key
 from jaxreplay.chunks import rows_per_chunk
-from jaxreplay.datasets.columns import Given, check_columns
+from jaxreplay.core.size import size, stats
 from jaxreplay.datasets.convert import Chunk, Part, Summary, take_rows
+from jaxreplay.datasets.episode_ends import as_flags
 from jaxreplay.datasets.fill import Filler, InitOptions, NewBuffer, Report, progress_bar
-from jaxreplay.datasets.flags import as_flags
+from jaxreplay.datasets.gather import check_rows, numeric_tree, text_error, without_column_axis
+from jaxreplay.datasets.layouts import Given, check_columns
 from jaxreplay.datasets.sources import errors_located_in, lookup, read
-from jaxreplay.datasets.table import (
-    check_rows,
-    numeric_tree,
-    text_error,
-    without_column_axis,
-)
-from jaxreplay.envs.spaces import map_space
-from jaxreplay.io import structure
-from jaxreplay.operations.queries import size, stats
+from jaxreplay.envs.gymnasium import map_space
 from jaxreplay.records import Transition
-from jaxreplay.runtime.jitting import jit
-from jaxreplay.storage import Buffer, Cursor, Metadata, Ranked, check_store
+from jaxreplay.storage.metadata import Metadata
+from jaxreplay.storage.read import Cursor, Ranked
+from jaxreplay.storage.store import Buffer, check_store
+from jaxreplay.xla.jitting import jit
 
 # `to_minari` saves the pytree structure of `extras` in the dataset's metadata, under the first key.
 # It sets the second in the metadata of an episode that lacks its first steps or was cut short.
@@ -101,7 +98,7 @@ def from_minari(
     names: PyTree = {name: name for name in ([extras] if isinstance(extras, str) else extras or ())}
     saved = dataset.storage.metadata
     if saved.get(_EXTRAS_KEY) and extras is None:
-        names = _info_names(structure.decode(saved[_EXTRAS_KEY], classes_as_dicts=True))
+        names = _info_names(decode_spec(saved[_EXTRAS_KEY], classes_as_dicts=True))
     elif not names:
         names = None
     metadata = [*dataset.storage.get_episode_metadata(dataset.episode_indices)]
@@ -210,7 +207,7 @@ def to_minari(
     with _removed_on_failure(dataset_id), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*(is set to|env_spec is) None", UserWarning)
         storage = minari.create_dataset_from_buffers(dataset_id, [], **options).storage
-        storage.update_metadata({_EXTRAS_KEY: structure.encode(spec.extras)})
+        storage.update_metadata({_EXTRAS_KEY: encode_spec(spec.extras)})
         with progress_bar("Exporting", int(size(buffer)), progress) as advance:
             is_part: list[bool] = []
 

@@ -5,36 +5,56 @@ columns' names fit. The first rows of the dataset rule out each reading that the
 the remaining readings must all give the same transitions.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
+from jaxreplay.aliases import PyTree
 from jaxreplay.checks import scalars
-from jaxreplay.datasets import columns as naming
-from jaxreplay.datasets.boundaries import Boundaries, Terminations, find_boundaries
-from jaxreplay.datasets.columns import Given, advice, fitting_forms, names_present
-from jaxreplay.datasets.discounts import unstored_discounts
-from jaxreplay.datasets.flags import Roles, with_role
+from jaxreplay.datasets.episode_ends import (
+    AGENT_FLAGS,
+    SPLIT_ADVICE,
+    Boundaries,
+    Flags,
+    Roles,
+    Terminations,
+    agents_done,
+    at_steps,
+    check_lookalikes,
+    find_boundaries,
+    rows_after,
+    rows_before,
+    with_role,
+)
+from jaxreplay.datasets.gather import Gathered, check_unread, read_table
 from jaxreplay.datasets.join import join, regroup
 from jaxreplay.datasets.layouts import (
     DOUBTS,
     LAYOUTS,
     ROLES,
     Form,
+    Given,
     Meanings,
+    advice,
+    check_columns,
+    choose_columns,
+    fitting_forms,
+    form_of,
     has,
+    names_present,
     normalized,
     standard_name,
 )
-from jaxreplay.datasets.lookalikes import check_lookalikes
-from jaxreplay.datasets.losses import find_losses, is_padded_as, starts_with_nan, unexpected
 from jaxreplay.datasets.sources import Source, errors_located_in, paths_in, read
-from jaxreplay.datasets.table import Table, check_unread, read_table
 
 IncompleteSteps: TypeAlias = Literal["raise", "warn", "drop", "terminate"]
 
@@ -75,7 +95,7 @@ class Schema:
             )
         if max_episode_steps is not None:
             max_episode_steps = scalars.whole_number("max_episode_steps", max_episode_steps)
-        self.layout, self._columns = layout, naming.check_columns(columns)
+        self.layout, self._columns = layout, check_columns(columns)
         self._extras = [extras] if isinstance(extras, str) else [*(extras or ())]
         self._limit, self._incomplete_steps = max_episode_steps, incomplete_steps
         self._form, self._readings = _NO_LAYOUT, list[_Reading]()
@@ -88,13 +108,13 @@ class Schema:
     def keeps_axis(self) -> bool:
         return any(reading.form.keeps_axis for reading in self._readings)
 
-    def tables(self, sources: Iterable[Source]) -> Iterator[Table]:
+    def tables(self, sources: Iterable[Source]) -> Iterator[Gathered]:
         """Yields the dataset as tables of whole episodes, after deciding how to read them."""
-        tables: Iterator[Table] = (table for table in map(self._table, sources) if table.rows)
+        tables: Iterator[Gathered] = (table for table in map(self._table, sources) if table.rows)
         tables = itertools.chain([*itertools.islice(tables, 1)], tables)  # This chooses the form.
         tables = join(regroup(tables) if self._form.interleaved else tables, self._columns)
         # Looking at a whole chunk of rows gives a small dataset one reading, however it is cut up.
-        head, rows = list[Table](), 0
+        head, rows = list[Gathered](), 0
         while (not head or rows < head[0].chunk_rows) and (table := next(tables, None)):
             rows += table.rows
             head.append(table.copied() if rows < (head or [table])[0].chunk_rows else table)
@@ -104,7 +124,7 @@ class Schema:
             yield head.pop(0)
         yield from tables
 
-    def read(self, table: Table) -> tuple[Roles, Boundaries, int]:
+    def read(self, table: Gathered) -> tuple[Roles, Boundaries, int]:
         """Returns the roles, the episode ends, and the number of rows that will be dropped."""
         for name, role in self._roles(table, self._readings[0]).items():
             if role not in ROLES:
@@ -131,7 +151,7 @@ class Schema:
                 stacklevel=stacklevel,
             )
 
-    def _table(self, source: Source) -> Table:
+    def _table(self, source: Source) -> Gathered:
         with errors_located_in(source.name):
             if is_new := (paths := tuple(paths_in(source.columns))) not in self._chosen:
                 self._chosen[paths] = self._choose_columns(source)
@@ -146,13 +166,13 @@ class Schema:
         if not self._chosen and (layout := self.layout or source.layout):
             known = {x: role for x in source.columns if (role := standard_name(x))}
             self.layout = layout
-            self._form = naming.form_of(layout, names_present(source.columns, known, {}))
+            self._form = form_of(layout, names_present(source.columns, known, {}))
             # Actions or rewards under another name are still in the rows where the layout has them.
             for name, role in self._columns.items():
                 if role in ("actions", "rewards") and standard_name(name) != role:
                     self._columns[name] = self._form.meanings.get(role, role)
         options = self._columns, self._extras
-        chosen = naming.choose_columns(source.columns, self._form, *options, bool(self.layout))
+        chosen = choose_columns(source.columns, self._form, *options, bool(self.layout))
         if not self.layout:
             self._check_no_layout_differs(source, chosen)
         return chosen
@@ -162,7 +182,7 @@ class Schema:
         ways, likely, names = dict[str, str](), dict[str, str](), dict[str, None]()
         present = names_present(source.columns, chosen, self._columns)
         for layout, form in fitting_forms(present, self._columns):
-            theirs = naming.choose_columns(source.columns, form, self._columns, self._extras, False)
+            theirs = choose_columns(source.columns, form, self._columns, self._extras, False)
             if differing := {
                 x: None for x in {**chosen, **theirs} if chosen.get(x) != theirs.get(x)
             }:
@@ -183,7 +203,7 @@ class Schema:
                 f"their roles in columns=, where None leaves a column out."
             )
 
-    def _is_written_as(self, table: Table, form: Form) -> bool:
+    def _is_written_as(self, table: Gathered, form: Form) -> bool:
         """Returns whether `form` would read `table` with no value in any row of padding."""
         standard = {name: standard_name(name) or role for name, role in table.roles.items()}
         roles = {name: form.meanings.get(role, role) for name, role in standard.items()}
@@ -192,7 +212,7 @@ class Schema:
             return form.ends_with_reward or is_padded_as(form, table, roles, found)
         return False
 
-    def _decide(self, head: list[Table]) -> None:
+    def _decide(self, head: list[Gathered]) -> None:
         if any(table.chained for table in head):
             self._present.add(normalized("next_observations"))
         choices = [self._readings_of(self._form, self._form.meanings)]
@@ -238,7 +258,7 @@ class Schema:
         ]
 
     def _possible(
-        self, readings: list[_Reading], tables: list[Table], errors: list[ValueError]
+        self, readings: list[_Reading], tables: list[Gathered], errors: list[ValueError]
     ) -> list[_Reading]:
         """Returns the readings that fit `tables`, beginning with those that may be assumed."""
 
@@ -264,20 +284,20 @@ class Schema:
     def _may_assume(self, form: Form) -> bool:
         return form.assumed or form is self._form
 
-    def _roles(self, table: Table, reading: _Reading) -> dict[str, str]:
+    def _roles(self, table: Gathered, reading: _Reading) -> dict[str, str]:
         roles = {
             name: role if name in self._columns else reading.meanings.get(role, role)
             for name, role in table.roles.items()
         }
         return roles | {x: "step_discounts" for x in roles if self._gammas.get(x, 1) is None}
 
-    def _find(self, table: Table, reading: _Reading) -> tuple[Roles, Boundaries]:
+    def _find(self, table: Gathered, reading: _Reading) -> tuple[Roles, Boundaries]:
         roles = self._roles(table, reading)
         if (key := (id(reading), *roles.values())) not in table.boundaries:
             table.boundaries[key] = find_boundaries(table, roles, self._limit, reading.terminations)
         return roles, table.boundaries[key]
 
-    def _check_agreement(self, table: Table) -> None:
+    def _check_agreement(self, table: Gathered) -> None:
         """Raises a ValueError that lists the readings, if they give different transitions."""
         results: dict[tuple[Any, ...], tuple[Roles, Boundaries]] = {}
         for roles, found in (self._find(table, reading) for reading in self._readings):
@@ -304,7 +324,7 @@ class Schema:
         raise ValueError("\n".join(lines))
 
     def _ways_to_ask_for(
-        self, table: Table, roles: Roles, found: Boundaries, names: list[str]
+        self, table: Gathered, roles: Roles, found: Boundaries, names: list[str]
     ) -> list[str]:
         """Returns the arguments with which a reader gives the columns `names` these `roles`."""
         losses, ways = find_losses(table, roles, found), {}
@@ -319,7 +339,7 @@ class Schema:
         drop = ", incomplete_steps='drop'" * (self._incomplete_steps == "raise")
         return [way + drop * bool((x.incomplete | x.padding).any()) for way, x in ways.items()]
 
-    def _check_shows_ends(self, head: list[Table]) -> None:
+    def _check_shows_ends(self, head: list[Gathered]) -> None:
         """Raises ValueError if nothing shows where the episodes in flat arrays end."""
         roles, found = self._find(head[0], self._readings[0])
         names = [name for name in roles if name in head[0].flags]
@@ -345,7 +365,7 @@ class Schema:
                 f"max_episode_steps. If the data is one episode, use from_episodes([data])."
             )
 
-    def _decide_discounts(self, head: list[Table]) -> None:
+    def _decide_discounts(self, head: list[Gathered]) -> None:
         """Decides to store each column of discounts that says more than where steps terminate."""
         seen: dict[str, set[float]] = {}
         for table in (x for x in head if with_role(x.roles, "masks", "discounts")):
@@ -357,7 +377,7 @@ class Schema:
             elif name in self._columns:
                 self._gammas[name] = values.pop()
 
-    def _check_discounts(self, table: Table, roles: Roles, found: Boundaries) -> None:
+    def _check_discounts(self, table: Gathered, roles: Roles, found: Boundaries) -> None:
         for name, values in unstored_discounts(table, roles, found):
             if others := values - {self._gammas.get(name, 1)}:
                 message = (
@@ -372,7 +392,7 @@ class Schema:
                     )
                 raise ValueError(message)
 
-    def _check_losses(self, table: Table, roles: Roles, found: Boundaries) -> int:
+    def _check_losses(self, table: Gathered, roles: Roles, found: Boundaries) -> int:
         """Returns the number of dropped rows, or raises ValueError if nobody agreed to drop one."""
         losses, forms = find_losses(table, roles, found), [x.form for x in self._readings]
         incomplete, padding, _ = unexpected(losses, table, found, forms, bool(self.layout))
@@ -407,3 +427,124 @@ class Schema:
                 )
             raise ValueError(message)
         return int((losses.incomplete | losses.padding).sum())
+
+
+class Losses(NamedTuple):
+    incomplete: Flags  # steps of which one observation was not recorded
+    padding: Flags  # rows that should have only padding, but have an action or a reward
+    # Whether those values suggest another layout. No library pads a first reward with a number.
+    misplaced: bool
+
+
+def find_losses(table: Gathered, roles: Roles, found: Boundaries) -> Losses:
+    # An action of 0 is an ordinary action, so an incomplete step counts unless it is all NaN.
+    values = table.data["actions"], table.data.get("rewards")
+    incomplete = has_value(values, found.lacks_next_obs & ~found.terminated, counts_zero=True)
+    padding, misplaced = np.zeros_like(incomplete), False
+    for role in ("actions", "rewards") if found.is_final_row.any() else ():
+        column = table.data.get(role)
+        padded, other = found.is_final_row & ~found.unfinished, found.first_rows & ~found.headless
+        if is_previous := with_role(roles, f"previous_{role}"):
+            padded, other = other, padded
+        incomplete |= has_value(column, found.headless if is_previous else found.unfinished)
+        if (filled := has_value(column, padded)).any():
+            padding |= filled
+            is_blank_opposite = other.any() and not has_value(column, other).any()
+            misplaced |= bool(is_blank_opposite or (is_previous and role == "rewards"))
+    return Losses(incomplete, padding, misplaced)
+
+
+def unexpected(
+    losses: Losses, table: Gathered, found: Boundaries, forms: Sequence[Form], is_named: bool
+) -> Losses:
+    """Returns `losses` without the rows that the libraries of `forms` leave out too."""
+    incomplete, padding, misplaced = losses
+    if table.source.kind == "stream":
+        incomplete = incomplete & ~found.unfinished
+    if any(form.drops_incomplete for form in forms):
+        # An episode that ends with no flag may be a demonstration that only shares the names.
+        is_unsure = found.lacks_next_obs & ~found.flagged & ~found.unfinished
+        incomplete = incomplete & is_unsure & (not is_named)
+    is_free = any(form.padding == "anything" for form in forms) or "valids" in table.roles.values()
+    return Losses(incomplete, padding & (not is_free and (misplaced or not is_named)), misplaced)
+
+
+def is_padded_as(form: Form, table: Gathered, roles: Roles, found: Boundaries) -> bool:
+    """Returns whether the episodes' first and last rows look as they do in `form`."""
+    actions, rewards = table.data["actions"], table.data.get("rewards")
+    if form.padding == "nans":
+        return starts_with_nan(table, found)
+    if form.ends_with_reward:
+        at_end = all(has_value(column, found.last_rows).any() for column in (actions, rewards))
+        return at_end and not has_value(rewards, found.first_rows).any()
+    return form.padding == "anything" or not find_losses(table, roles, found).padding.any()
+
+
+def starts_with_nan(table: Gathered, found: Boundaries) -> bool:
+    rewards = table.data.get("rewards")
+    return rewards is not None and not has_value(rewards, found.first_rows, counts_zero=True).any()
+
+
+def has_value(column: PyTree, rows: Flags, counts_zero: bool = False) -> Flags:
+    """Returns True in those of `rows` where `column` has something other than NaN or 0."""
+    result, at = np.zeros(len(rows), bool), rows.nonzero()[0]
+    for leaf in jax.tree.leaves(read(column, at)) if len(at) else ():
+        result[at] |= ((leaf == leaf) & ((leaf != 0) | counts_zero)).reshape(len(at), -1).any(1)
+    return result
+
+
+# Works out each step's own `discount`, from a column of discounts or from a flag for each agent.
+#
+# A buffer has one `terminated` and one `truncated` flag for each step. In multi-agent data, the
+# episode therefore ends when the last agent's does, and an agent that terminates earlier gets a
+# discount of 0.
+
+
+def step_discounts(table: Gathered, roles: Roles, found: Boundaries) -> np.ndarray | None:
+    """Returns the discount of the step in each row, or None if the steps have none of their own."""
+    factors = [at_steps(table.flags[x], roles) for x in with_role(roles, "step_discounts")]
+    if names := [x for x in with_role(roles, *AGENT_FLAGS) if table.flags[x].ndim > 1]:
+        factors.append(~_agents_terminated(table, roles, found, names))
+    if not factors:
+        return None
+    # Transposing puts time last, so that an [N] factor broadcasts against an [N, agents] factor.
+    return functools.reduce(np.multiply, (x.T.astype(float) for x in factors)).T
+
+
+def unstored_discounts(
+    table: Gathered, roles: Roles, found: Boundaries
+) -> Iterator[tuple[str, set[float]]]:
+    """Yields each column that is read only for its terminations, and its other values' range."""
+    for name in with_role(roles, "masks", "discounts"):
+        values = at_steps(table.flags[name], roles)
+        is_termination = (found.terminated & (values == 0).T).T
+        values = values[(~found.is_final_row & ~is_termination.T).T & (values == values)]
+        if len(values) and (roles[name] == "discounts" or table.flags[name].ndim == 1):
+            yield name, {float(values.min()), float(values.max())}
+
+
+def _agents_terminated(table: Gathered, roles: Roles, found: Boundaries, names: list[str]) -> Flags:
+    """Returns `[rows, agents]` booleans, which are True from an agent's termination on."""
+    done, terminated, truncated = (
+        at_steps(agents_done(table, roles, *wanted), roles)
+        for wanted in (AGENT_FLAGS, ("terminated", "masks"), ("truncated",))
+    )
+    goes_on = ~(found.is_end | found.is_final_row)
+    if (revived := (done & ~rows_before(done)).any(1) & goes_on).any():
+        raise ValueError(
+            f"{names} are read as a flag for each agent, but one agent goes on after its episode "
+            f"ended in row {revived.argmax()}, while the others' has not. {SPLIT_ADVICE} If it has "
+            f"agents, keep an agent's flag set until the whole episode ends."
+        )
+    if (early := (truncated & ~terminated).any(1) & goes_on).any():
+        raise ValueError(
+            f"{names} truncate only some agents in row {early.argmax()}, but a buffer truncates "
+            f"all agents at once. To read each agent separately, split the data into one dict for "
+            f"each agent, without its steps after it ended, and pass the list to from_episodes."
+        )
+    if with_role(roles, "terminated", "masks"):
+        return terminated | found.terminated[:, None]
+    # The flags do not say how an agent's episode ended. An agent that stops before the others
+    # cannot have reached the time limit, so it terminated.
+    is_cut = found.truncated[:, None] & (truncated | ~truncated.any(1, keepdims=True))
+    return rows_after(done & goes_on[:, None]) | (done & ~is_cut)

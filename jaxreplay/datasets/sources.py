@@ -18,11 +18,10 @@ import numpy as np
 
 from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks.packages import require
-from jaxreplay.datasets.layouts import standard_name
+from jaxreplay.datasets.layouts import NamedColumns, standard_name
 
 # A dict of columns, a pandas DataFrame, or the path of an `.npz` or HDF5 file.
 Data: TypeAlias = Any
-Columns: TypeAlias = dict[str, Any]
 
 _ADVICE_BY_SUFFIX = {
     ".csv .tsv": "Read it with pandas.read_csv, and pass the frame or a dict of its columns.",
@@ -49,7 +48,7 @@ class Source(NamedTuple):
     """
 
     name: str
-    columns: Columns
+    columns: NamedColumns
     kind: Literal["episode", "stream", "flat"]
     goes_on: bool | None = False
     headless: bool = False
@@ -69,7 +68,7 @@ def errors_located_in(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(data: Data, name: str = "") -> Iterator[Columns]:
+def opened(data: Data, name: str = "") -> Iterator[NamedColumns]:
     """Yields `data` as a nested dict of columns, and closes any file afterwards."""
     with contextlib.ExitStack() as files:
         with errors_located_in(name):
@@ -149,7 +148,7 @@ def lookup(columns: Any, name: str) -> Any:
     return lookup(columns.get(head), rest) if slash and name not in columns else columns.get(name)
 
 
-def paths_in(columns: Columns) -> Iterator[str]:
+def paths_in(columns: NamedColumns) -> Iterator[str]:
     """Yields the name of every array in `columns`. A nested array has a name such as "a/b"."""
     for name, column in columns.items():
         if isinstance(column, dict):
@@ -250,7 +249,7 @@ def _open_file(path: Path, files: contextlib.ExitStack) -> Any:
     )
 
 
-def as_columns(data: Any) -> Columns:
+def as_columns(data: Any) -> NamedColumns:
     items = data.items() if isinstance(data, Mapping) else dict(data).items()
     return {
         key: as_columns(x) if isinstance(x, Mapping) else x for key, x in items if x is not None
@@ -269,12 +268,12 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _are_demos(group: Columns) -> bool:
+def _are_demos(group: NamedColumns) -> bool:
     return all(str(name).startswith("demo_") and isinstance(x, dict) for name, x in group.items())
 
 
-def _numbered_episodes(columns: Columns) -> list[tuple[int, Columns]]:
-    episodes: dict[int, Columns] = {}
+def _numbered_episodes(columns: NamedColumns) -> list[tuple[int, NamedColumns]]:
+    episodes: dict[int, NamedColumns] = {}
     for match in filter(None, map(_NUMBERED.fullmatch, columns)):
         episode = episodes.setdefault(int(match[2]), {})
         within = episode if match[3] is None else episode.setdefault(match[1], {})
@@ -282,7 +281,7 @@ def _numbered_episodes(columns: Columns) -> list[tuple[int, Columns]]:
     return sorted(episodes.items())
 
 
-def _batch_size(columns: Columns) -> int:
+def _batch_size(columns: NamedColumns) -> int:
     """Returns the length of the axis before the time axis, or 0 if there is no such axis."""
     if (done := lookup(columns, "next/done")) is not None:
         return len(done) * (np.ndim(done) > 2)
@@ -290,7 +289,7 @@ def _batch_size(columns: Columns) -> int:
     return shape[0] if len(shape) > 1 and shape[1] > 1 else 0
 
 
-def _ring_streams(buffer: Columns) -> Iterator[Columns]:
+def _ring_streams(buffer: NamedColumns) -> Iterator[NamedColumns]:
     """Yields each environment's rows of a Stable-Baselines3 buffer, from oldest to newest."""
     capacity, envs = shape = np.shape(buffer["dones"])
     names = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay.aliases import PyTree
+from jaxreplay.aliases import PyTree, Shape
 from jaxreplay.checks.packages import require
-from jaxreplay.envs import autoreset, libraries
-from jaxreplay.envs.autoreset import DISABLED, NEXT_STEP, SAME_STEP
-from jaxreplay.envs.spaces import as_action, copy_of, map_space, spec_of
+from jaxreplay.envs import autoreset
+from jaxreplay.envs.autoreset import (
+    DISABLED,
+    NEXT_STEP,
+    SAME_STEP,
+    check_supported,
+    is_envpool,
+    is_functional,
+    steps_kept,
+)
 from jaxreplay.envs.step import Env, Step
 from jaxreplay.records import MaskedTransition, Transition
 
@@ -63,7 +71,7 @@ class GymnasiumAdapter:
             self._obs_space = env.single_observation_space
             self._action_space = env.single_action_space
             self._mode = autoreset.find_mode(env, autoreset_mode)
-            libraries.check_supported(env.unwrapped, self._mode)
+            check_supported(env.unwrapped, self._mode)
         elif autoreset_mode is not None:
             raise ValueError(
                 "autoreset_mode is only for vector environments, and env is a single environment. "
@@ -77,7 +85,7 @@ class GymnasiumAdapter:
         self._resetting = np.zeros(self.num_envs or (), bool)
         self._is_sync = isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv)
         self._is_async = isinstance(env.unwrapped, gymnasium.vector.AsyncVectorEnv)
-        self._is_functional = libraries.is_functional(env.unwrapped)
+        self._is_functional = is_functional(env.unwrapped)
         self._may_reuse_arrays = self._is_async
         self._game_starts: Any = None
 
@@ -157,7 +165,7 @@ class GymnasiumAdapter:
         if mask.shape != (self.num_envs,):
             raise ValueError(f"reset_mask has shape {mask.shape}, expected ({self.num_envs},).")
         fresh = self._copy(self.env.reset(**arguments)[0])
-        if libraries.is_envpool(self.env.unwrapped) and _count_rows(fresh) == mask.sum():
+        if is_envpool(self.env.unwrapped) and _count_rows(fresh) == mask.sum():
             # EnvPool returns observations only for the environments that it has reset.
             return self._with_rows(obs, mask, lambda row: _row_of(fresh, int(mask[:row].sum())))
         # An observation wrapper may add noise, so a changed observation proves nothing. That is no
@@ -180,7 +188,7 @@ class GymnasiumAdapter:
         if self._is_sync and self._mode == SAME_STEP:
             return autoreset.steps_copied(self.env.unwrapped)
         if self._is_functional and self._resetting.any():
-            return libraries.steps_kept(self.env.unwrapped)
+            return steps_kept(self.env.unwrapped)
         return contextlib.nullcontext()
 
     def _was_reset_step(self, reward: np.ndarray, ended: np.ndarray, info: Any) -> np.ndarray:
@@ -205,7 +213,7 @@ class GymnasiumAdapter:
         # if the environment has a wrapper, because a wrapper may change rewards. Nor is it checked
         # in EnvPool or in Gymnasium's JAX environments, some of which leave a reward there.
         inner = self.env.unwrapped
-        trusted = self.env is not inner or self._is_functional or libraries.is_envpool(inner)
+        trusted = self.env is not inner or self._is_functional or is_envpool(inner)
         rewarded = (reward != 0).reshape(len(ended), -1).any(1) & (not trusted)
         if (resetting & (ended | rewarded)).any():
             raise autoreset.wrong_mode_error(
@@ -323,3 +331,66 @@ def _game_starts(env: Any, info: Any) -> np.ndarray | None:
         return None
     infos = [info] if isinstance(info, Mapping) else info
     return np.ravel([each["frame_number"] - each["episode_frame_number"] for each in infos])
+
+
+@functools.cache
+def _spaces() -> Any:
+    """Returns the `gymnasium.spaces` module. It is cached because every step uses it."""
+    return require("gymnasium.spaces", "gymnasium")
+
+
+def map_space(function: Callable[..., Any], space: Any, *values: Any) -> PyTree:
+    """Applies `function` to each simple space, such as a Box, inside a nested Gymnasium space.
+
+    This works like `jax.tree.map`. Each call is `function(simple_space, *parts)`, where `parts` has
+    the matching part of each of `values`. In the result, a Dict space becomes a dict and a Tuple
+    space becomes a tuple.
+    """
+    spaces = _spaces()
+    if isinstance(space, spaces.Dict):
+        return {k: map_space(function, x, *(v[k] for v in values)) for k, x in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map_space(function, x, *(v[k] for v in values)) for k, x in enumerate(space))
+    if not isinstance(
+        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    ):
+        raise TypeError(
+            f"{space} has no fixed shape, so a buffer cannot store it. Use Box, Discrete, "
+            f"MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+        )
+    return function(space, *values)
+
+
+def spec_of(space: Any) -> PyTree:
+    """Returns the shapes and dtypes of a Gymnasium space, as a pytree of `ShapeDtypeStruct`s."""
+    return map_space(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), space)
+
+
+def as_action(space: Any, action: Any, envs: Shape) -> PyTree:
+    """Returns a copy of `action`, converted to the dtypes of the Gymnasium action space `space`.
+
+    Some environments reject any other dtype. `envs` is the batch shape that the action must have:
+    `(num_envs,)`, or `()` for a single environment.
+    """
+
+    def convert(leaf_space: Any, value: Any) -> np.ndarray:
+        array, expected = np.array(value), envs + leaf_space.shape
+        if array.shape != expected:
+            raise ValueError(f"action has shape {array.shape}, expected {expected}.")
+        converted = array.astype(leaf_space.dtype)
+        if converted.dtype.kind != "f" and (converted != array).any():
+            raise ValueError(
+                f"action contains {array}, which the dtype of {leaf_space} cannot represent. Pass "
+                f"actions that belong to the action space."
+            )
+        return converted
+
+    return map_space(convert, space, action)
+
+
+def copy_of(space: Any, value: Any) -> PyTree:
+    """Returns a NumPy copy of `value`, an observation or a batch of observations from `space`.
+
+    The copy is needed because an environment may overwrite its own arrays in a later step.
+    """
+    return map_space(lambda _, leaf: np.array(leaf), space, value)

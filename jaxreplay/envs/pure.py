@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.aliases import Key, PyTree
-from jaxreplay.checks import arrays, casts, scalars, trees
-from jaxreplay.checks.paths import path_name
+from jaxreplay.checks import arrays, overflow, pytrees, scalars
+from jaxreplay.checks.pytrees import path_name
 from jaxreplay.envs.step import Step
 from jaxreplay.records import Transition
 
 
-class State(NamedTuple):
+class AdapterState(NamedTuple):
     """The state that `JaxAdapter` passes from one step to the next.
 
     Every leaf has a leading axis of length `num_envs`, unless `num_envs` is None.
@@ -98,7 +98,7 @@ class JaxAdapter:
         self._first_limits = self._staggered() if scalars.switch("stagger", stagger) else None
         self._env_reset, self._env_step = reset, step
         self._action = arrays.describe("action", action)
-        self._actions = trees.Schema("action", self._action)
+        self._actions = pytrees.PytreeChecker("action", self._action)
 
         def first_step(key: Key, action: PyTree) -> PyTree:
             start = _check_returned("reset", reset(key), "obs, state")
@@ -142,7 +142,7 @@ class JaxAdapter:
         Returns:
             A pair `(state, step)`, with the next state and a `Step`.
         """
-        if not isinstance(state, State):
+        if not isinstance(state, AdapterState):
             raise TypeError(
                 f"state must be from the adapter's reset or step, got {type(state)}. Unpack their "
                 f"results as in `obs, state = env.reset(key)` and `state, step = env.step(...)`."
@@ -162,14 +162,14 @@ class JaxAdapter:
         shares = min(*limits, scalars.INT32_MAX) * np.arange(1, self.num_envs + 1, dtype=np.int64)
         return (-(-shares // self.num_envs)).astype(np.int32)
 
-    def _reset_all(self, key: Key) -> tuple[PyTree, State]:
+    def _reset_all(self, key: Key) -> tuple[PyTree, AdapterState]:
         obs, env_state = self._map_over_envs(self._reset_one, key)
         zeros = jnp.zeros(() if self.num_envs is None else self.num_envs, jnp.int32)
-        return obs, State(obs, env_state, zeros, zeros)
+        return obs, AdapterState(obs, env_state, zeros, zeros)
 
-    def _step_all(self, key: Key, state: State, action: PyTree) -> tuple[State, Step]:
+    def _step_all(self, key: Key, state: AdapterState, action: PyTree) -> tuple[AdapterState, Step]:
         step_key, reset_key = jax.random.split(key)
-        action = casts.cast(action, self._action)
+        action = overflow.cast(action, self._action)
         after, reward, terminated, truncated, info = self._map_over_envs(
             self._step_one, step_key, state.env_state, action
         )
@@ -188,7 +188,7 @@ class JaxAdapter:
         obs, env_state = self._restart(reset_key, ended, after)
         transition = Transition(state.obs, action, reward, terminated, truncated, after[0])
         episodes = state.episodes + ended.astype(jnp.int32)
-        state = State(obs, env_state, jnp.where(ended, 0, steps), episodes)
+        state = AdapterState(obs, env_state, jnp.where(ended, 0, steps), episodes)
         return state, Step(obs, transition, jnp.ones_like(ended), info)
 
     def _restart(self, key: Key, ended: jax.Array, running: PyTree) -> PyTree:
@@ -284,7 +284,7 @@ def _common_spec(from_reset: PyTree, from_step: PyTree) -> PyTree:
     often differ, as when `reset` returns the integer 0 and `step` returns a float. In that case
     JAX's type promotion picks a common dtype, here the float.
     """
-    trees.check_structure("step's result", from_step, "reset's", from_reset)
+    pytrees.check_structure("step's result", from_step, "reset's", from_reset)
 
     def common(path: Any, first: Any, later: Any) -> jax.ShapeDtypeStruct:
         if first.shape != later.shape:

@@ -18,22 +18,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typing_extensions import Self
 
-from jaxreplay import storage
 from jaxreplay.aliases import PyTree
+from jaxreplay.checkpoints.export import export_streams
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.checks.keys import keys_from_data
-from jaxreplay.checks.records import describe_example
+from jaxreplay.checks.scalars import keys_from_data
+from jaxreplay.core.create import default_min_episode_length, init
+from jaxreplay.core.size import can_sample
+from jaxreplay.core.validate import describe_example
 from jaxreplay.host.frames import Frames, NewSteps, stack_of_handles
-from jaxreplay.host.steps import record_of
+from jaxreplay.host.incoming import record_of
 from jaxreplay.host.transfers import Packed, on_cpu
-from jaxreplay.operations import queries
-from jaxreplay.operations.making import default_min_episode_length, init
-from jaxreplay.options import FrameStack
-from jaxreplay.options.frame_stack import stacked_leaves
+from jaxreplay.options import FrameStack, stacked_leaves
 from jaxreplay.records import Transition
-from jaxreplay.runtime.placement import move_beside
-from jaxreplay.storage import Buffer, Metadata
+from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.metadata import Metadata
+from jaxreplay.storage.priority_tree import SumTree
+from jaxreplay.storage.slots import Slots
+from jaxreplay.storage.store import Buffer
+from jaxreplay.storage.write import append
+from jaxreplay.xla.sharding import move_beside
 
 _SMALL_OBS_BYTES = 256
 # Steps are written in blocks `[time, environments]` of a few shapes, so that little is compiled.
@@ -50,7 +55,7 @@ class NothingToSampleError(ValueError):
         )
 
 
-class _Block(NamedTuple):
+class _WaitingSteps(NamedTuple):
     leaves: list[np.ndarray]
     mask: np.ndarray
     priority: np.ndarray | None
@@ -110,7 +115,9 @@ class Contents:
                 stack_of_handles(frame_stack),
             )
         options |= {"frame_stack": frame_stack, "min_episode_length": min_episode_length}
-        self._block: _Block | None = None  # waits to be written by the same call as the next read
+        self._block: _WaitingSteps | None = (
+            None  # waits to be written by the same call as the next read
+        )
         self.buffer = init(stored, capacity, device=jax.local_devices(backend="cpu")[0], **options)
         self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.buffer)
         self.key = on_cpu(jax.random.key_data(jax.random.key(seed)))
@@ -174,7 +181,7 @@ class Contents:
 
     def can_sample(self) -> bool:
         if self._can_sample is None:
-            self._can_sample = bool(queries.can_sample(self.buffer))
+            self._can_sample = bool(can_sample(self.buffer))
         return self._can_sample
 
     def snapshot(self) -> tuple[Contents, Unsaved | None]:
@@ -182,7 +189,7 @@ class Contents:
         buffer, result, unsaved = self.buffer, copy.copy(self), None
         result.buffer, result.frames = jax.tree.map(jnp.copy, buffer), copy.copy(self.frames)
         if self.frames:
-            unsaved = Unsaved(self.frames, storage.export_streams(buffer)["observations"])
+            unsaved = Unsaved(self.frames, export_streams(buffer)["observations"])
             self.unsaved = [*self.unsaved, weakref.ref(unsaved)]
         return result, unsaved
 
@@ -235,7 +242,9 @@ class Contents:
                 at = column[rows] % width
             yield own, rank[rows] % length, at, shape, envs
 
-    def _padded(self, steps: np.ndarray, time_: Any, column: Any, shape: Any, envs: Any) -> _Block:
+    def _padded(
+        self, steps: np.ndarray, time_: Any, column: Any, shape: Any, envs: Any
+    ) -> _WaitingSteps:
         values = {name: steps[name] for name in self._all_names}
         if self.frames:
             # A step can arrive just as a save begins, and then has not waited for the save.
@@ -251,7 +260,7 @@ class Contents:
         source[time_, column], mask[time_, column] = np.arange(len(steps)), True
         priority = steps["priority"][source] if steps["has_priority"][0] else None
         cut = steps["cut"][source] if steps["cut"].any() else None
-        return _Block([leaf[source] for leaf in values.values()], mask, priority, cut, envs)
+        return _WaitingSteps([leaf[source] for leaf in values.values()], mask, priority, cut, envs)
 
     def flush(self) -> None:
         if self._block is not None:
@@ -294,7 +303,7 @@ def _program_of_its_own(structure: Any, function: Any, static: Any) -> Callable[
     return jax.jit(lambda *args: _write_and_read(structure, *(*args, function, static)))
 
 
-def _with_block(buffer: Buffer, block: _Block) -> Buffer:
+def _with_block(buffer: Buffer, block: _WaitingSteps) -> Buffer:
     specs, structure = jax.tree.flatten(Metadata(buffer).spec)
     typed = [
         keys_from_data(leaf, spec.dtype) if scalars.is_key(spec.dtype) else leaf
@@ -304,5 +313,49 @@ def _with_block(buffer: Buffer, block: _Block) -> Buffer:
     if buffer.num_envs is None:
         written = jax.tree.map(lambda leaf: leaf[:, 0], written)
     if block.envs is None:
-        return storage.append(buffer, *written)
-    return storage.append_to_some(buffer, block.envs, *written)
+        return append(buffer, *written)
+    return append_to_some(buffer, block.envs, *written)
+
+
+# Adds steps to a few of a buffer's environments, at a cost that the others do not add to.
+#
+# The write sees a buffer of those environments alone, which shares the large arrays of the whole.
+
+
+class _SomeColumns(Columns):
+    envs: jax.Array
+
+    def address(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        return super().address(self.envs[env], slot)
+
+
+class _SomeTree(SumTree):
+    envs: jax.Array
+
+    def set(self, at: Slots, values: jax.Array, distinct: bool = False) -> Self:
+        return super().set(at._replace(env=self.envs[at.envs]), values, distinct)
+
+
+def append_to_some(buffer: Buffer, envs: jax.Array, *steps: Any) -> Buffer:
+    """Does what `append` does, for steps whose axis 1 has the different environments `envs`."""
+
+    def is_shared(part: Any) -> bool:
+        return isinstance(part, Columns | SumTree)
+
+    def narrow(part: Any) -> Any:
+        if not is_shared(part):
+            return part[envs]
+        return (_SomeColumns if isinstance(part, Columns) else _SomeTree)(**vars(part), envs=envs)
+
+    def widen(whole: Any, part: Any) -> Any:
+        if not is_shared(whole):
+            return whole.at[envs].set(part, unique_indices=True)
+        return type(whole)(**{name: getattr(part, name) for name in vars(whole)})
+
+    some = jax.tree.map(narrow, buffer, is_leaf=is_shared)
+    if (priorities := buffer._priorities) is not None:
+        largest = jnp.full(envs.shape, priorities.largest.max())
+        some = some.replace(_priorities=some._priorities.replace(largest=largest))
+    parts = jax.tree.leaves(append(some, *steps), is_leaf=is_shared)
+    wholes, structure = jax.tree.flatten(buffer, is_leaf=is_shared)
+    return jax.tree.unflatten(structure, [*map(widen, wholes, parts)])

@@ -23,11 +23,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.aliases import PyTree
-from jaxreplay.host.files import MappedArray, map_arrays
+from jaxreplay.host.memory_maps import MappedArray, map_arrays
 from jaxreplay.host.transfers import on_cpu
-from jaxreplay.options.frame_stack import FrameStack, arrange, stacked_leaves
-from jaxreplay.runtime.jitting import jit
-from jaxreplay.storage import same_values
+from jaxreplay.options import FrameStack, arrange, stacked_leaves
+from jaxreplay.storage.observations import same_values
+from jaxreplay.xla.jitting import jit
 
 
 class NewSteps(NamedTuple):

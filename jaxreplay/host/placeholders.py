@@ -12,20 +12,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxreplay import storage
 from jaxreplay.aliases import Key, PyTree, Shape
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.host.frames import Frames
-from jaxreplay.options.frame_stack import arrange
-from jaxreplay.runtime.versions import bind_equation
-from jaxreplay.storage import Buffer, Store
+from jaxreplay.options import arrange
+from jaxreplay.storage.observations import Observations
+from jaxreplay.storage.store import Buffer, Store
+from jaxreplay.xla.versions import bind_equation
 
 _LARGE_BYTES = 2**10
 _MARKER = "jaxreplay_frames_"  # begins the name of the jitted call that reads a large leaf
@@ -89,7 +89,7 @@ class _Repeated:
     is_zero: bool
 
 
-class Source:
+class FrameSource:
     """The `storage.Source` that gives a buffer's views the observations in `frames`."""
 
     def __init__(self, frames: Frames) -> None:
@@ -119,12 +119,12 @@ class Source:
 
 
 def run(
-    buffer: Buffer, key: Key, function: Callable[..., Any], source: Source | None, *args: Any
+    buffer: Buffer, key: Key, function: Callable[..., Any], source: FrameSource | None, *args: Any
 ) -> PyTree:
     """Returns `function(buffer, key, *args)`, with a `Placeholder` for each large leaf."""
 
     def checked(buffer: Buffer, key: Key, *args: Any) -> PyTree:
-        result = function(storage.with_source(buffer, source) if source else buffer, key, *args)
+        result = function(with_source(buffer, source) if source else buffer, key, *args)
         parts = jax.tree.leaves(result, is_leaf=lambda node: isinstance(node, Store))
         if any(isinstance(part, Store) for part in parts):
             raise TypeError(
@@ -272,3 +272,38 @@ def _with_repeats(equation: Any, operand: Any, result: Any) -> _Repeated:
 
 def _plain(value: Any) -> Any:
     return value.value if isinstance(value, _Repeated) else value
+
+
+class ObservationSource(Protocol):
+    """Where the observations are. `allocated` has the shapes of the arrays that contain them."""
+
+    spec: PyTree
+    allocated: PyTree
+
+    def read(self, handles: PyTree, stacked: bool) -> PyTree: ...
+
+
+class _FromSource(Observations):
+    source: ObservationSource = struct.field(pytree_node=False)
+
+    @property
+    def spec(self) -> PyTree:
+        return self.source.spec
+
+    @property
+    def arrays(self) -> PyTree:
+        return self.source.allocated
+
+    def find_beginnings(self, *args: Any, **kwargs: Any) -> jax.Array:
+        raise TypeError("Steps cannot be added inside Replay.read. Call replay.add instead.")
+
+    def read(self, *args: Any, **kwargs: Any) -> PyTree:
+        return self.source.read(super().read(*args, **kwargs), stacked=True)
+
+    def read_frames(self, env: jax.Array, slot: jax.Array) -> PyTree:
+        return self.source.read(super().read_frames(env, slot), stacked=False)
+
+
+def with_source(buffer: Buffer, source: ObservationSource) -> Buffer:
+    """Returns a buffer of handles whose views give observations. It must not be written to."""
+    return buffer.replace(_observations=_FromSource(**vars(buffer._observations), source=source))

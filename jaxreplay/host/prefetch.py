@@ -14,10 +14,10 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from jaxreplay.aliases import Device, PyTree
+from jaxreplay.checkpoints.background import with_x64_setting
 from jaxreplay.checks import scalars
-from jaxreplay.io.pieces import with_x64_setting
+from jaxreplay.core.views import PER_SEQUENCE
 from jaxreplay.records import ItemSequence, Sequence
-from jaxreplay.views.sequences import PER_SEQUENCE
 
 # Python cannot interrupt a call in another thread. A call that is waiting for data may never
 # return, so leaving the `with` block waits for it no longer than this.
@@ -76,7 +76,7 @@ def prefetch(
             f"device must be a jax.Device, such as jax.devices()[0], or a sharding, got {device!r}."
         )
     prefetcher = _Prefetcher(function, device, scalars.whole_number("depth", depth))
-    return prefetcher._running()  # noqa: SLF001
+    return prefetcher._running()
 
 
 class _Prefetcher:

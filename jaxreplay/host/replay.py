@@ -15,27 +15,27 @@ from typing import Any, TypedDict, TypeVar
 import numpy as np
 from typing_extensions import Self, Unpack
 
-from jaxreplay import storage
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import scalars
+from jaxreplay.core.sample import check_sample, check_sequences, compiled_sample
+from jaxreplay.core.samplers import Request, check_request, draw_requested
+from jaxreplay.core.size import can_sample, size, stats
+from jaxreplay.core.split import Split
+from jaxreplay.core.staging import Staged
+from jaxreplay.core.update import update_extras, update_priorities, update_rewards
+from jaxreplay.core.views import read_sequences
 from jaxreplay.datasets.load import load_arrays
 from jaxreplay.datasets.sources import Data
-from jaxreplay.host import checkpoint, placeholders
+from jaxreplay.host import placeholders, saving
 from jaxreplay.host.contents import Contents, NothingToSampleError
-from jaxreplay.host.filling import DatasetOptions, load_episodes_through_disk, split_options
+from jaxreplay.host.from_dataset import ReaderOptions, load_episodes_through_disk, split_options
+from jaxreplay.host.incoming import StepReader, Steps
 from jaxreplay.host.rate_limit import Balance, RateLimit, check_rate_limit
-from jaxreplay.host.steps import StepReader, Steps
 from jaxreplay.host.transfers import to_host
 from jaxreplay.host.worker import WAITING_BYTES, Worker, check_not_tracing
-from jaxreplay.operations import queries, updating
-from jaxreplay.operations.sample import check_sample, compiled_sample
-from jaxreplay.operations.sample_sequences import check_sequences
-from jaxreplay.operations.staging import Staged
 from jaxreplay.options import FrameStack, Prioritized, Starts
 from jaxreplay.records import Batch, Draw, Index, Sequence, Stats, Transition
-from jaxreplay.sampling.draw import Request, check_request, draw_requested
-from jaxreplay.storage import Buffer, Split
-from jaxreplay.views.sequences import read_sequences
+from jaxreplay.storage.store import Buffer
 
 Result = TypeVar("Result")
 
@@ -113,7 +113,7 @@ class Replay:
         )
         self.capacity, self.num_envs = contents.shapes.capacity, contents.shapes.num_envs
         self._reader, self._worker = StepReader(contents.spec, contents.shapes), Worker(contents)
-        self._source = contents.frames and placeholders.Source(contents.frames)
+        self._source = contents.frames and placeholders.FrameSource(contents.frames)
         # An `atexit` handler may still save, so the worker does not stop when Python exits.
         weakref.finalize(self, self._worker.stop).atexit = False
         self._limit_rate(rate_limit)
@@ -124,7 +124,7 @@ class Replay:
         episodes: Iterable[Data],
         *,
         directory: str | os.PathLike[str] | None = None,
-        **options: Unpack[DatasetOptions],
+        **options: Unpack[ReaderOptions],
     ) -> Self:
         """Returns a new `Replay` filled from an iterable of episodes, which may not fit in RAM.
 
@@ -155,7 +155,7 @@ class Replay:
         data: Data,
         *,
         directory: str | os.PathLike[str] | None = None,
-        **options: Unpack[DatasetOptions],
+        **options: Unpack[ReaderOptions],
     ) -> Self:
         """Returns a new `Replay` filled from flat arrays that contain one episode after another.
 
@@ -235,7 +235,7 @@ class Replay:
             replay = cls(example, directory=directory, seed=first, **options)
             return replay, replay._contents
 
-        replay = checkpoint.load(path, like, directory, resized, seed is None, make)
+        replay = saving.load(path, like, directory, resized, seed is None, make)
         replay._limit_rate(rate_limit)
         return replay
 
@@ -474,7 +474,7 @@ class Replay:
             >>> sorted(replay.sample(4).probability.tolist())
             [0.25, 0.75, 0.75, 0.75]
         """
-        self._update(updating.update_priorities, index, priority)
+        self._update(update_priorities, index, priority)
 
     def update_extras(self, index: Draw | Index, extras: PyTree) -> None:
         """Overwrites the `extras` of stored transitions, for example to refresh latent states.
@@ -494,7 +494,7 @@ class Replay:
             >>> replay.sample(1).extras["latent"].tolist()
             [0.5]
         """
-        self._update(updating.update_extras, index, extras)
+        self._update(update_extras, index, extras)
 
     def update_rewards(self, index: Draw | Index, reward: ArrayLike) -> None:
         """Overwrites the rewards of stored steps, for example with those of a reward model.
@@ -513,7 +513,7 @@ class Replay:
             >>> replay.sample(1).reward.tolist()
             [3.0]
         """
-        self._update(updating.update_rewards, index, reward)
+        self._update(update_rewards, index, reward)
 
     def can_sample(self, minimum: int = 1, *, per_env: bool = False) -> bool:
         """Returns whether enough transitions are stored to start sampling.
@@ -532,7 +532,7 @@ class Replay:
             >>> jrp.host.Replay(jrp.Transition(0, 0, 0.0, False, False, 0), 8).can_sample()
             False
         """
-        return bool(self._query(queries.can_sample, minimum, per_env=per_env))
+        return bool(self._query(can_sample, minimum, per_env=per_env))
 
     def stats(self) -> Stats:
         """Returns each environment's size, and counts of events such as overwritten transitions.
@@ -545,7 +545,7 @@ class Replay:
             >>> replay.stats().sizes.tolist()
             [0, 0]
         """
-        return self._query(queries.stats)
+        return self._query(stats)
 
     def save(
         self,
@@ -580,7 +580,7 @@ class Replay:
             ...     int(jrp.size(jrp.load(path)))
             1
         """
-        return checkpoint.save(path, self._worker, wait, metadata)
+        return saving.save(path, self._worker, wait, metadata)
 
     def close(self) -> None:
         """Frees the observations, deletes their files, and makes waiting calls raise `Closed`.
@@ -595,7 +595,7 @@ class Replay:
             self._worker.call(self._worker.close)
 
     def __len__(self) -> int:
-        return int(self._query(queries.size))
+        return int(self._query(size))
 
     def __enter__(self) -> Self:
         return self
@@ -621,8 +621,10 @@ class Replay:
         schema, filler = split_options(directory=directory, **options)
         with contextlib.ExitStack() as on_error:
 
-            def make(example: Transition, capacity: int, **settings: Any) -> _Destination:
-                return _Destination(on_error.enter_context(cls(example, capacity, **settings)))
+            def make(example: Transition, capacity: int, **settings: Any) -> _ReplayDestination:
+                return _ReplayDestination(
+                    on_error.enter_context(cls(example, capacity, **settings))
+                )
 
             replay = load(make, data, schema, filler).replay
             schema.warn(stacklevel=4)
@@ -685,12 +687,14 @@ class Replay:
     def _inspect(self, function: Callable[[Buffer], Result]) -> Result:
         def inspect(buffer: Buffer) -> Result:
             self._worker.check_open()
-            return function(storage.with_source(buffer, self._source) if self._source else buffer)
+            return function(
+                placeholders.with_source(buffer, self._source) if self._source else buffer
+            )
 
         return self._query(inspect)
 
 
-class _Destination:
+class _ReplayDestination:
     """Lets a reader of datasets fill a new `Replay`."""
 
     def __init__(self, replay: Replay) -> None:

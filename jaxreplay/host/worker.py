@@ -22,12 +22,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxreplay.checkpoints.background import Outcome, with_x64_setting
 from jaxreplay.checks import scalars
 from jaxreplay.host.contents import Contents, NothingToSampleError
 from jaxreplay.host.rate_limit import Balance, Side
-from jaxreplay.io.background import Outcome
-from jaxreplay.io.pieces import with_x64_setting
-from jaxreplay.runtime.versions import is_tracing
+from jaxreplay.xla.versions import is_tracing
 
 # Once this many bytes or calls are waiting, `add` waits until they have entered the buffer.
 WAITING_BYTES, _WAITING_CALLS = 2 * 2**20, 1024

@@ -8,11 +8,10 @@ from jaxreplay.aliases import AxisName, PyTree, Shape
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.options import FrameStack, Starts
 from jaxreplay.records import Transition
-from jaxreplay.runtime.mapped import MappedAxis
-from jaxreplay.runtime.placement import Shards
-from jaxreplay.storage.eviction.rule import EvictionRule
-from jaxreplay.storage.parts.float_headers import FloatHeaders
-from jaxreplay.storage.parts.observations import min_episode_length_for
+from jaxreplay.storage.eviction import EvictionRule
+from jaxreplay.storage.headers import FloatHeaders
+from jaxreplay.storage.observations import min_episode_length_for
+from jaxreplay.xla.sharding import MappedAxis, Shards
 
 
 class Metadata:

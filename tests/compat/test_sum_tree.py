@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxreplay.compat.flashbax._heap import Heap, draw_leaves
 from jaxreplay.compat.flashbax.buffers import sum_tree
-from jaxreplay.compat.flashbax.core.heap import Heap, draw_leaves
 from tests.helpers import KEY, assert_frequencies
 
 

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxreplay as jrp
+from tests import test_assert_in_place as faulty
 from tests.compat import test_drop_in as drop_in
 from tests.compilers import targets
-from tests.helpers import KEY, size_of, step
-from tests.layouts import laid_out_for
-from tests.operations import test_in_place as cycles
-from tests.operations.test_in_place import (
+from tests.core import test_in_place as cycles, test_pool_in_place as pools
+from tests.core.test_in_place import (
     EVERYTHING,
     FULL_WINDOWS,
     PLAIN,
@@ -18,8 +17,8 @@ from tests.operations.test_in_place import (
     STACKED,
     prepare,
 )
-from tests.pools import test_in_place as pools
-from tests.testing import test_assert_in_place as faulty
+from tests.helpers import KEY, size_of, step
+from tests.layouts import laid_out_for
 
 on_gpu_and_tpu = pytest.mark.parametrize("platform", ["gpu", "tpu"])
 

@@ -10,9 +10,9 @@ import pytest
 import jaxreplay as jrp
 from benchmarks import our_cycles
 from tests.compilers import targets
+from tests.core.test_in_place import batched, prepare
 from tests.helpers import step
 from tests.layouts import laid_out_for
-from tests.operations.test_in_place import batched, prepare
 
 PRIORITIZED = {"priority": jrp.Prioritized()}
 ATARI = PRIORITIZED | {"frame_stack": jrp.FrameStack(4)}

@@ -12,7 +12,8 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.compat import flashbax as fbx
-from jaxreplay.datasets import vault
+from jaxreplay.datasets import vault_reader
+from jaxreplay.datasets.vault_reader import _read
 from tests.backend import limit_chunks
 from tests.helpers import KEY
 
@@ -126,8 +127,8 @@ def test_a_large_vault_is_read_in_chunks(tmp_path, options, monkeypatch):
     limit_chunks(monkeypatch, size=2**18)
     t = np.arange(512, dtype=np.int32)[None]
     steps = {"obs": np.ones((1, 512, 2**14), np.uint8), "action": t, "terminated": t == 511}
-    path, longest, whole = write(tmp_path, steps, part=512), [], vault._read
-    monkeypatch.setattr(vault, "_read", lambda x: longest.append(x.size) or whole(x))
+    path, longest, whole = write(tmp_path, steps, part=512), [], _read
+    monkeypatch.setattr(vault_reader, "_read", lambda x: longest.append(x.size) or whole(x))
     assert jrp.size(read(path, **options)) == 512
     assert max(longest) < 2**19
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.storage import symptoms
+from jaxreplay.storage import printing
 from tests.backend import limit_chunks
 from tests.helpers import PLAIN, counting_ring, filled, path, pick, step, with_priorities
 
@@ -88,7 +88,7 @@ def test_each_observation_counts_once_and_overwritten_ones_do_not_count():
 
 
 def test_memory_advice_suits_the_episodes_and_works(monkeypatch):
-    monkeypatch.setattr(symptoms, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(printing, "_LARGE_BYTES", 1000)
 
     def wide(steps):
         obs, next_obs = (np.tile(x[:, None], 255) for x in (steps.obs, steps.next_obs))

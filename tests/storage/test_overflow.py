@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jrp
-from jaxreplay.runtime.indexing import wrap_backward, wrap_forward
-from jaxreplay.storage import MAX_STEP
+from jaxreplay.storage.headers import MAX_STEP
+from jaxreplay.xla.indexing import wrap_backward, wrap_forward
 from tests.helpers import contents, filled, path, step, stored
 
 

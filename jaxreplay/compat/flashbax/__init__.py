@@ -6,7 +6,7 @@ imports of `flashbax` unchanged.
 """
 
 from jaxreplay.compat.flashbax import utils, vault
-from jaxreplay.compat.flashbax.aliasing import install_as_flashbax
+from jaxreplay.compat.flashbax._install import install_as_flashbax
 from jaxreplay.compat.flashbax.buffers import (
     flat_buffer,
     item_buffer,
@@ -25,7 +25,6 @@ from jaxreplay.compat.flashbax.buffers import (
     trajectory_buffer,
     trajectory_queue,
 )
-from jaxreplay.compat.flashbax.core import restoring  # noqa: F401  (It tells Flax about old states.)
 
 __all__ = [
     "flat_buffer",

@@ -9,6 +9,9 @@ from typing import Any, Generic
 from typing_extensions import NamedTuple
 
 from jaxreplay.aliases import Key, PyTree
+from jaxreplay.compat.flashbax import _sizes, _uniform
+from jaxreplay.compat.flashbax._experience import Drawn, Leading, read_step
+from jaxreplay.compat.flashbax._record import Record, register
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     Experience as Experience,
     TrajectoryBuffer as TrajectoryBuffer,
@@ -16,10 +19,6 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     make_trajectory_buffer as make_trajectory_buffer,
     uniform_buffer,
 )
-from jaxreplay.compat.flashbax.core import sizes, uniform
-from jaxreplay.compat.flashbax.core.batches import Leading
-from jaxreplay.compat.flashbax.core.record import Record, register
-from jaxreplay.compat.flashbax.core.steps import Drawn, read_step
 from jaxreplay.compat.flashbax.utils import add_dim_to_args as add_dim_to_args
 
 
@@ -67,9 +66,9 @@ def make_flat_buffer(
         >>> pair.first.tolist(), pair.second.tolist()
         ([5, 5], [6, 6])
     """
-    size = sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
+    size = _sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
     leading = Leading(add_batch_size is not None, bool(add_sequences))
-    return uniform_buffer(size, partial(uniform.add, leading=leading), _sample)
+    return uniform_buffer(size, partial(_uniform.add, leading=leading), _sample)
 
 
 create_flat_buffer = make_flat_buffer
@@ -83,25 +82,25 @@ def _sample(
     state: Any, rng_key: Key, batch_size: int, sequence_length: int, period: int
 ) -> TransitionSample[Any]:
     return TransitionSample(
-        uniform.sample(state, rng_key, batch_size, sequence_length, period, read_pairs)
+        _uniform.sample(state, rng_key, batch_size, sequence_length, period, read_pairs)
     )
 
 
 def validate_sample_batch_size(sample_batch_size: int, max_length: int) -> None:
     """Raises `ValueError` if a sample would be larger than the buffer."""
-    sizes.check_fits(max_length, "sample_batch_size", sample_batch_size)
+    _sizes.check_fits(max_length, "sample_batch_size", sample_batch_size)
 
 
 def validate_min_length(min_length: int, add_batch_size: int, max_length: int) -> None:
     """Raises `ValueError` if `max_length` is too small for `min_length` ever to be reached."""
-    sizes.check_fits(
+    _sizes.check_fits(
         max_length, "min_length // add_batch_size + 1", min_length // add_batch_size + 1
     )
 
 
 def validate_max_length_add_batch_size(max_length: int, add_batch_size: int) -> None:
     """Raises `ValueError` unless the buffer can store at least two steps for each environment."""
-    sizes.check_fits(max_length, "2 * add_batch_size", 2 * add_batch_size)
+    _sizes.check_fits(max_length, "2 * add_batch_size", 2 * add_batch_size)
 
 
 def validate_flat_buffer_args(

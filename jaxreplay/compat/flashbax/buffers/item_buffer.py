@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from jaxreplay.aliases import Key, PyTree
+from jaxreplay.compat.flashbax import _sizes, _uniform
+from jaxreplay.compat.flashbax._experience import Drawn, Leading, read_step
 from jaxreplay.compat.flashbax.buffers.flat_buffer import (
     validate_sample_batch_size as validate_sample_batch_size,
 )
@@ -17,9 +19,6 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     make_trajectory_buffer as make_trajectory_buffer,
     uniform_buffer,
 )
-from jaxreplay.compat.flashbax.core import sizes, uniform
-from jaxreplay.compat.flashbax.core.batches import Leading
-from jaxreplay.compat.flashbax.core.steps import Drawn, read_step
 from jaxreplay.compat.flashbax.utils import add_dim_to_args as add_dim_to_args
 
 
@@ -51,9 +50,9 @@ def make_item_buffer(
         >>> buffer.sample(state, jax.random.key(0)).experience["x"].tolist()
         [7, 7, 7]
     """
-    size = sizes.of_items(max_length, min_length, sample_batch_size)
+    size = _sizes.of_items(max_length, min_length, sample_batch_size)
     leading = Leading(bool(add_batches), bool(add_sequences), into_one_row=True)
-    return uniform_buffer(size, partial(uniform.add, leading=leading), _sample)
+    return uniform_buffer(size, partial(_uniform.add, leading=leading), _sample)
 
 
 create_item_buffer = make_item_buffer
@@ -67,13 +66,13 @@ def _sample(
     state: Any, rng_key: Key, batch_size: int, sequence_length: int, period: int
 ) -> TrajectoryBufferSample[Any]:
     return TrajectoryBufferSample(
-        uniform.sample(state, rng_key, batch_size, sequence_length, period, read_items)
+        _uniform.sample(state, rng_key, batch_size, sequence_length, period, read_items)
     )
 
 
 def validate_min_length(min_length: int, max_length: int) -> None:
     """Raises `ValueError` if the buffer could never store `min_length` items."""
-    sizes.check_fits(max_length, "min_length", min_length)
+    _sizes.check_fits(max_length, "min_length", min_length)
 
 
 def validate_item_buffer_args(max_length: int, min_length: int, sample_batch_size: int) -> None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
+from jaxreplay.compat.flashbax._record import Record, register
 from jaxreplay.compat.flashbax.buffers.flat_buffer import TransitionSample as TransitionSample
 from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
     PrioritisedTrajectoryBuffer as PrioritisedTrajectoryBuffer,
@@ -23,7 +24,6 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     TrajectoryBufferSample as TrajectoryBufferSample,
     TrajectoryBufferState as TrajectoryBufferState,
 )
-from jaxreplay.compat.flashbax.core.record import Record, register
 
 # jaxreplay does not use these names. They exist because programs import them from flashbax.
 BufferTypes = TypeVar("BufferTypes")

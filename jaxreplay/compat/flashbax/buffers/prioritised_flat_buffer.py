@@ -7,6 +7,9 @@ from functools import partial
 from typing import Any
 
 from jaxreplay.aliases import Key
+from jaxreplay.compat.flashbax import _prioritised, _sizes
+from jaxreplay.compat.flashbax._experience import Leading
+from jaxreplay.compat.flashbax._record import register
 from jaxreplay.compat.flashbax.buffers.flat_buffer import (
     ExperiencePair as ExperiencePair,
     TransitionSample as TransitionSample,
@@ -24,9 +27,6 @@ from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
     validate_priority_exponent as validate_priority_exponent,
 )
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import Experience
-from jaxreplay.compat.flashbax.core import prioritised, sizes
-from jaxreplay.compat.flashbax.core.batches import Leading
-from jaxreplay.compat.flashbax.core.record import register
 from jaxreplay.compat.flashbax.utils import add_dim_to_args as add_dim_to_args
 
 
@@ -75,13 +75,15 @@ def make_prioritised_flat_buffer(
         >>> buffer.sample(state, jax.random.key(0)).probabilities.tolist()
         [0.5, 0.5]
     """
-    size = sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
-    add = partial(prioritised.add, leading=Leading(add_batch_size is not None, bool(add_sequences)))
+    size = _sizes.of_pairs(max_length, min_length, sample_batch_size, add_batch_size)
+    add = partial(
+        _prioritised.add, leading=Leading(add_batch_size is not None, bool(add_sequences))
+    )
     return prioritised_buffer(size, add, _sample, priority_exponent, device)
 
 
 def _sample(
     state: Any, rng_key: Key, batch_size: int, sequence_length: int, period: int
 ) -> PrioritisedTransitionSample[Any]:
-    drawn = prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_pairs)
+    drawn = _prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_pairs)
     return PrioritisedTransitionSample(*drawn)

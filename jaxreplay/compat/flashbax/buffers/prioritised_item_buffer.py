@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 from jaxreplay.aliases import Key
+from jaxreplay.compat.flashbax import _prioritised, _sizes
+from jaxreplay.compat.flashbax._experience import Leading
 from jaxreplay.compat.flashbax.buffers.item_buffer import (
     read_items,
     validate_item_buffer_args as validate_item_buffer_args,
@@ -20,8 +22,6 @@ from jaxreplay.compat.flashbax.buffers.prioritised_trajectory_buffer import (
     validate_priority_exponent as validate_priority_exponent,
 )
 from jaxreplay.compat.flashbax.buffers.trajectory_buffer import Experience as Experience
-from jaxreplay.compat.flashbax.core import prioritised, sizes
-from jaxreplay.compat.flashbax.core.batches import Leading
 from jaxreplay.compat.flashbax.utils import add_dim_to_args as add_dim_to_args
 
 
@@ -62,9 +62,9 @@ def make_prioritised_item_buffer(
         >>> buffer.sample(state, jax.random.key(0)).experience.tolist()
         [6, 6]
     """
-    size = sizes.of_items(max_length, min_length, sample_batch_size)
+    size = _sizes.of_items(max_length, min_length, sample_batch_size)
     leading = Leading(bool(add_batches), bool(add_sequences), into_one_row=True)
-    add = partial(prioritised.add, leading=leading)
+    add = partial(_prioritised.add, leading=leading)
     return prioritised_buffer(size, add, _sample, priority_exponent, device)
 
 
@@ -74,5 +74,5 @@ create_prioritised_item_buffer = make_prioritised_item_buffer
 def _sample(
     state: Any, rng_key: Key, batch_size: int, sequence_length: int, period: int
 ) -> PrioritisedTrajectoryBufferSample[Any]:
-    drawn = prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_items)
+    drawn = _prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_items)
     return PrioritisedTrajectoryBufferSample(*drawn)

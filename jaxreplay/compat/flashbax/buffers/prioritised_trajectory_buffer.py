@@ -13,6 +13,13 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, Key, Scalar
 from jaxreplay.checks import scalars
+from jaxreplay.compat.flashbax import _prioritised, _sizes
+from jaxreplay.compat.flashbax._experience import Leading, read_windows
+from jaxreplay.compat.flashbax._heap import WindowShape, with_windows
+from jaxreplay.compat.flashbax._record import register
+from jaxreplay.compat.flashbax._state import (
+    PrioritisedTrajectoryBufferState as PrioritisedTrajectoryBufferState,
+)
 from jaxreplay.compat.flashbax.buffers import sum_tree, trajectory_buffer
 from jaxreplay.compat.flashbax.buffers.sum_tree import (
     SumTreeState as SumTreeState,
@@ -28,14 +35,6 @@ from jaxreplay.compat.flashbax.buffers.trajectory_buffer import (
     can_sample as can_sample,
     validate_trajectory_buffer_args as validate_trajectory_buffer_args,
 )
-from jaxreplay.compat.flashbax.core import prioritised, sizes
-from jaxreplay.compat.flashbax.core.batches import Leading
-from jaxreplay.compat.flashbax.core.record import register
-from jaxreplay.compat.flashbax.core.states import (
-    PrioritisedTrajectoryBufferState as PrioritisedTrajectoryBufferState,
-)
-from jaxreplay.compat.flashbax.core.steps import read_windows
-from jaxreplay.compat.flashbax.core.tree import WindowShape, with_windows
 
 Indices: TypeAlias = jax.Array
 Priorities: TypeAlias = jax.Array
@@ -104,7 +103,7 @@ def make_prioritised_trajectory_buffer(
         [[7, 8], [7, 8]]
     """
     windows = sample_batch_size, sample_sequence_length, period, min_length_time_axis
-    size = sizes.of_trajectories(add_batch_size, *windows, max_size, max_length_time_axis)
+    size = _sizes.of_trajectories(add_batch_size, *windows, max_size, max_length_time_axis)
     row_length = get_max_divisible_length(size.row_length, size.period)
     if row_length < size.length:
         raise ValueError(
@@ -121,7 +120,7 @@ def make_prioritised_trajectory_buffer(
 
 
 def prioritised_buffer(
-    size: sizes.Sizes,
+    size: _sizes.Sizes,
     add: Callable[..., Any],
     sample: Callable[..., Any],
     priority_exponent: float,
@@ -164,7 +163,7 @@ def prioritised_init(
         4
     """
     plain = trajectory_buffer.init(experience, add_batch_size, max_length_time_axis)
-    period = sizes.within(max_length_time_axis, "period", period)
+    period = _sizes.within(max_length_time_axis, "period", period)
     tree = sum_tree.init(get_sum_tree_capacity(max_length_time_axis, period, add_batch_size))
     if sample_sequence_length is not None:
         tree = with_windows(tree, WindowShape(sample_sequence_length, period))
@@ -189,7 +188,7 @@ def prioritised_add(
         >>> state.sum_tree_state.nodes[-4:].tolist()
         [1.0, 1.0, 0.0, 0.0]
     """
-    return prioritised.add(state, batch, sample_sequence_length, period, leading=Leading())
+    return _prioritised.add(state, batch, sample_sequence_length, period, leading=Leading())
 
 
 def prioritised_sample(
@@ -211,7 +210,7 @@ def prioritised_sample(
         >>> buffer.prioritised_sample(state, jax.random.key(0), 1, 2, 1).experience.tolist()
         [[5, 6]]
     """
-    drawn = prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_windows)
+    drawn = _prioritised.sample(state, rng_key, batch_size, sequence_length, period, read_windows)
     return PrioritisedTrajectoryBufferSample(*drawn)
 
 
@@ -239,7 +238,7 @@ def set_priorities(
         [4.0, 3.0, 1.0]
     """
     exponent = scalars.scalar("priority_exponent", priority_exponent, maximum=1)
-    return prioritised.set_priorities(
+    return _prioritised.set_priorities(
         state, indices, priorities, exponent, sample_sequence_length, period
     )
 

@@ -18,14 +18,16 @@ from jax.typing import DTypeLike
 
 from jaxreplay.aliases import ArrayLike, Key
 from jaxreplay.checks.scalars import prng_key, whole_number
-from jaxreplay.compat.flashbax.core.heap import Heap, draw_leaves, find_leaves
-from jaxreplay.compat.flashbax.core.tree import (
+from jaxreplay.compat.flashbax._heap import (
+    Heap,
     SumTreeState as SumTreeState,
     depth_for,
+    draw_leaves,
     empty_tree,
+    find_leaves,
     set_leaves,
 )
-from jaxreplay.runtime.jitting import jit
+from jaxreplay.xla.jitting import jit
 
 
 def init(capacity: int, dtype: DTypeLike | None = None) -> SumTreeState:

@@ -12,16 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.aliases import Key, Scalar
-from jaxreplay.compat.flashbax.core import sizes, uniform
-from jaxreplay.compat.flashbax.core.access import checked
-from jaxreplay.compat.flashbax.core.batches import Leading
-from jaxreplay.compat.flashbax.core.record import Record, register
-from jaxreplay.compat.flashbax.core.states import (
+from jaxreplay.compat.flashbax import _sizes, _uniform
+from jaxreplay.compat.flashbax._experience import Leading, read_windows
+from jaxreplay.compat.flashbax._record import Record, register
+from jaxreplay.compat.flashbax._state import (
     Experience as Experience,
     TrajectoryBufferState as TrajectoryBufferState,
+    checked,
     empty_fields,
 )
-from jaxreplay.compat.flashbax.core.steps import read_windows
 
 BufferState = TypeVar("BufferState")
 BufferSample = TypeVar("BufferSample")
@@ -83,12 +82,12 @@ def make_trajectory_buffer(
         [[5, 6, 7], [5, 6, 7]]
     """
     windows = sample_batch_size, sample_sequence_length, period, min_length_time_axis
-    size = sizes.of_trajectories(add_batch_size, *windows, max_size, max_length_time_axis)
+    size = _sizes.of_trajectories(add_batch_size, *windows, max_size, max_length_time_axis)
     return uniform_buffer(size, add, sample)
 
 
 def uniform_buffer(
-    size: sizes.Sizes, add: Callable[..., Any], sample: Callable[..., Any]
+    size: _sizes.Sizes, add: Callable[..., Any], sample: Callable[..., Any]
 ) -> TrajectoryBuffer[Any, Any, Any]:
     return TrajectoryBuffer(
         partial(init, add_batch_size=size.rows, max_length_time_axis=size.row_length),
@@ -127,7 +126,7 @@ def add(state: BufferState, batch: Any) -> BufferState:
         >>> trajectory_buffer.add(state, jnp.array([[5, 6]])).experience.tolist()
         [[5, 6, 0, 0]]
     """
-    return uniform.add(state, batch, Leading())
+    return _uniform.add(state, batch, Leading())
 
 
 def sample(
@@ -149,7 +148,7 @@ def sample(
         >>> trajectory_buffer.sample(state, jax.random.key(0), 2, 2, period=2).experience.tolist()
         [[5, 6], [5, 6]]
     """
-    windows = uniform.sample(state, rng_key, batch_size, sequence_length, period, read_windows)
+    windows = _uniform.sample(state, rng_key, batch_size, sequence_length, period, read_windows)
     return TrajectoryBufferSample(windows)
 
 
@@ -164,7 +163,7 @@ def can_sample(state: TrajectoryBufferState[Any], min_length_time_axis: Scalar) 
         False
     """
     state = checked(state, TrajectoryBufferState, stacks=True)
-    has_enough = jnp.asarray(state.current_index) >= sizes.steps_for(min_length_time_axis)
+    has_enough = jnp.asarray(state.current_index) >= _sizes.steps_for(min_length_time_axis)
     return has_enough | state.is_full
 
 
@@ -204,5 +203,5 @@ def validate_trajectory_buffer_args(
         )
     max_length = max_length_time_axis if max_size is None else max_size // add_batch_size
     if max_length is not None:
-        sizes.check_fits(max_length, "sample_sequence_length", sample_sequence_length)
-        sizes.check_fits(max_length, "min_length_time_axis", min_length_time_axis)
+        _sizes.check_fits(max_length, "sample_sequence_length", sample_sequence_length)
+        _sizes.check_fits(max_length, "min_length_time_axis", min_length_time_axis)

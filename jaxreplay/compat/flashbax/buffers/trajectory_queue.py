@@ -12,19 +12,28 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.scalars import whole_number
-from jaxreplay.compat.flashbax.buffers.trajectory_buffer import validate_size
-from jaxreplay.compat.flashbax.core import batches, sizes, steps
-from jaxreplay.compat.flashbax.core.access import checked
-from jaxreplay.compat.flashbax.core.counts import count_removed
-from jaxreplay.compat.flashbax.core.extent import Extent, Fields, shape_of
-from jaxreplay.compat.flashbax.core.record import Record, register
-from jaxreplay.compat.flashbax.core.states import (
+from jaxreplay.compat.flashbax import _sizes
+from jaxreplay.compat.flashbax._counts import count_removed
+from jaxreplay.compat.flashbax._experience import (
+    Fields,
+    Leading,
+    StoredSteps,
+    as_steps,
+    copied,
+    read_all_rows,
+    shape_of,
+    write_steps,
+)
+from jaxreplay.compat.flashbax._record import Record, register
+from jaxreplay.compat.flashbax._state import (
     Experience as Experience,
     TrajectoryQueueState as TrajectoryQueueState,
+    checked,
     empty_fields,
     fields_of,
 )
-from jaxreplay.runtime.jitting import jit
+from jaxreplay.compat.flashbax.buffers.trajectory_buffer import validate_size
+from jaxreplay.xla.jitting import jit
 
 _State: TypeAlias = TrajectoryQueueState[Any]
 
@@ -87,8 +96,8 @@ def make_trajectory_queue(
         >>> taken.experience.tolist(), bool(queue.can_sample(state)), bool(queue.can_add(state))
         ([[5, 6]], False, True)
     """
-    rows, row_length = sizes.rows_and_length(add_batch_size, max_size, max_length_time_axis)
-    length = sizes.within(row_length, "sample_sequence_length", sample_sequence_length)
+    rows, row_length = _sizes.rows_and_length(add_batch_size, max_size, max_length_time_axis)
+    length = _sizes.within(row_length, "sample_sequence_length", sample_sequence_length)
     added = whole_number("add_sequence_length", add_sequence_length)
     return TrajectoryQueue(
         partial(init, add_batch_size=rows, max_length_time_axis=row_length),
@@ -129,7 +138,7 @@ def add(state: _State, batch: PyTree) -> _State:
         2
     """
     state = checked(state, TrajectoryQueueState)
-    return state.replace(**_add(fields_of(state), batches.copied(batch)))
+    return state.replace(**_add(fields_of(state), copied(batch)))
 
 
 def sample(state: _State, sequence_length: int) -> tuple[_State, TrajectoryQueueSample[Any]]:
@@ -146,7 +155,7 @@ def sample(state: _State, sequence_length: int) -> tuple[_State, TrajectoryQueue
         [[5, 6, 0]]
     """
     state = checked(state, TrajectoryQueueState)
-    length = sizes.within(shape_of(state.experience)[1], "sequence_length", sequence_length)
+    length = _sizes.within(shape_of(state.experience)[1], "sequence_length", sequence_length)
     changes, taken = _sample(fields_of(state), length)
     return state.replace(**changes), TrajectoryQueueSample(taken)
 
@@ -189,7 +198,7 @@ def validate_trajectory_queue_args(
     """
     validate_size(None, max_size, add_batch_size)
     max_length = max_length_time_axis if max_size is None else max_size // add_batch_size
-    sizes.check_fits(max_length, "sample_sequence_length", sample_sequence_length)
+    _sizes.check_fits(max_length, "sample_sequence_length", sample_sequence_length)
 
 
 def _size(state: _State, max_length: int) -> jax.Array:
@@ -199,19 +208,19 @@ def _size(state: _State, max_length: int) -> jax.Array:
 
 @jit()
 def _add(state: Fields, batch: PyTree) -> Fields:
-    extent = Extent.of(state)
-    new, count = batches.as_steps(state["experience"], batch, batches.Leading())
+    extent = StoredSteps.of(state)
+    new, count = as_steps(state["experience"], batch, Leading())
     # Add either all of the new steps or none of them. Adding only the steps that fit would make
     # later samples start in the middle of an added sequence.
     fits = extent.overwritten_by(count) == 0
     changes = extent.added(jnp.where(fits, jnp.int32(count), 0)).as_fields(state)
-    return changes | {"experience": steps.write(state["experience"], new, extent.head, fits)}
+    return changes | {"experience": write_steps(state["experience"], new, extent.head, fits)}
 
 
 @jit("length")
 def _sample(state: Fields, length: int) -> tuple[Fields, PyTree]:
-    extent = Extent.of(state)
+    extent = StoredSteps.of(state)
     count = jnp.minimum(extent.size, length)
     changes = extent.removed(count).as_fields(state)
     changes |= count_removed(state, count, extent.max_length, overwritten=False)
-    return changes, steps.read_all_rows(state["experience"], extent.oldest, length, count)
+    return changes, read_all_rows(state["experience"], extent.oldest, length, count)

@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxreplay import vault_files as files
 from jaxreplay.aliases import PyTree
-from jaxreplay.compat.flashbax.core.access import checked
-from jaxreplay.compat.flashbax.core.counts import count_added
-from jaxreplay.compat.flashbax.core.extent import Extent, shape_of
-from jaxreplay.compat.flashbax.core.states import (
+from jaxreplay.compat.flashbax._counts import count_added
+from jaxreplay.compat.flashbax._experience import StoredSteps, shape_of
+from jaxreplay.compat.flashbax._state import (
     Experience as Experience,
     TrajectoryBufferState,
+    checked,
     fields_of,
 )
 from jaxreplay.compat.flashbax.utils import get_tree_shape_prefix as get_tree_shape_prefix
@@ -127,7 +127,7 @@ class Vault:
                 buffer of the last `write`. Nothing is written.
         """
         state = checked(fbx_state, TrajectoryBufferState)
-        leaves, extent = self._leaves(state.experience), Extent.of(fields_of(state))
+        leaves, extent = self._leaves(state.experience), StoredSteps.of(fields_of(state))
         if self.vault_index == self._last_index:  # The user has not set it.
             self.vault_index = int(self._index[0].read().result())  # Another Vault may write too.
         max_length, head, size = extent.max_length, int(extent.head), int(extent.size)
@@ -190,7 +190,7 @@ class Vault:
         )
 
     def _count_new(
-        self, leaves: dict[str, Any], added: int, has_overwritten: bool, extent: Extent
+        self, leaves: dict[str, Any], added: int, has_overwritten: bool, extent: StoredSteps
     ) -> tuple[int, int]:
         """Returns how many steps the buffer was ever given, and how many of them are to write."""
         max_length, head, size = extent.max_length, int(extent.head), int(extent.size)
@@ -248,7 +248,7 @@ class Vault:
         return leaves
 
 
-def _with_laps(counted: int, earlier: int, extent: Extent) -> int:
+def _with_laps(counted: int, earlier: int, extent: StoredSteps) -> int:
     """Corrects a state's count of added steps, which starts again when a user constructs a state.
 
     A full buffer has been given at least the `earlier` number of steps.

@@ -1,0 +1,1 @@
+"""Returns, normalization, goals, epochs, mixed batches and resizing, which build on the core."""

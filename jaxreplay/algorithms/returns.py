@@ -1,0 +1,732 @@
+"""Estimators of returns and advantages. They take plain arrays with time as the first axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay.aliases import ArrayLike, Integer, PyTree, Scalar
+from jaxreplay.checks import scalars, series
+from jaxreplay.checks.series import (
+    check_alike,
+    check_flags,
+    optional_discount,
+    optional_flags,
+    spread,
+    widen,
+)
+from jaxreplay.xla.jitting import jit
+from jaxreplay.xla.sharding import vary_with
+
+# `rule(later, **inputs) -> (carry, results)` computes step t of an estimator, such as GAE.
+# `later.value` is step t + 1's carry. `carry` must have the form `a + b * later.value`, or the
+# parallel scan gives wrong results.
+Rule = Callable[..., tuple[jax.Array, PyTree]]
+
+
+def compute_gae(
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    lam: Scalar,
+    valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Returns generalized advantage estimates (GAE) and value targets for a rollout.
+
+        delta[t] = reward[t] + gamma * next_value[t] - value[t]
+        advantage[t] = delta[t] + gamma * lam * advantage[t + 1]
+        target[t] = advantage[t] + value[t]
+
+    If step t is terminated, `next_value[t]` is treated as 0. If step t is terminated or truncated,
+    or is the last step in the arrays, `advantage[t + 1]` is treated as 0. A value that is ignored
+    in these ways cannot affect step t, even if the value is NaN.
+
+    `compute_gae` sees only the arrays that you pass. If you reset an environment by hand, set
+    `truncated` on the step before the reset.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        value: The value estimate of each step's observation, in `reward`'s shape.
+        next_value: The value estimate of each step's next observation, in `reward`'s shape. At the
+            end of an episode, use the final observation and not the one after the reset.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        lam: The trace decay (lambda), a scalar in [0, 1]. It may be traced.
+        valid: An optional mask shaped like `terminated`, which is false for padding. An invalid
+            step's results are 0, and the step before it is treated as truncated.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
+
+    Returns:
+        The pair `(advantage, target)`, both in `reward`'s shape.
+
+    Example:
+        >>> advantage, target = jrp.compute_gae(
+        ...     reward=[2, 1, 1], value=[1, 2, 10], next_value=[2, 6, 30],
+        ...     terminated=[0, 0, 0], truncated=[0, 1, 0], gamma=0.5, lam=1.0)
+        >>> advantage.tolist(), target.tolist()
+        ([3.0, 2.0, 6.0], [4.0, 4.0, 16.0])
+    """
+    series = {"reward": reward, "value": value, "next_value": next_value}
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    return estimate(_gae, series, flags, discount, fractions, skip)
+
+
+def discounted_return(
+    reward: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    next_value: ArrayLike | None = None,
+    valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
+) -> Array:
+    """Returns the discounted sum of the rewards from each step to the end of its episode.
+
+        target[t] = reward[t] + gamma * target[t + 1]
+
+    If step t is terminated, its target is just its reward. If step t is truncated, or is the last
+    step in the arrays, `next_value[t]` takes the place of `target[t + 1]`.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        next_value: The value estimate of each step's next observation, in `reward`'s shape. It is
+            used only where an episode is cut short. The default is 0.
+        valid: An optional mask shaped like `terminated`, which is false for padding. An invalid
+            step's results are 0, and the step before it is treated as truncated.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
+
+    Returns:
+        The discounted returns, in `reward`'s shape.
+
+    Example:
+        >>> jrp.discounted_return([1, 2, 4, 8], terminated=[0, 1, 0, 0], gamma=0.5).tolist()
+        [2.0, 2.0, 8.0, 8.0]
+    """
+    series = {"reward": reward} | ({} if next_value is None else {"next_value": next_value})
+    return estimate(
+        _discounted, series, (terminated, truncated, valid), discount, {"gamma": gamma}, skip
+    )
+
+
+def lambda_return(
+    reward: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    lam: Scalar,
+    valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
+    skip: ArrayLike | None = None,
+) -> Array:
+    """Returns the TD(lambda) target of every step of a rollout.
+
+        target[t] = reward[t] + gamma * ((1 - lam) * next_value[t] + lam * target[t + 1])
+
+    If step t is terminated, its target is just its reward. If step t is truncated, or is the last
+    step in the arrays, `next_value[t]` takes the place of `target[t + 1]`. To get Peng's Q(lambda),
+    pass the largest action value at each next observation as `next_value`.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        next_value: The value estimate of each step's next observation, in `reward`'s shape. At the
+            end of an episode, use the final observation and not the one after the reset.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        lam: The trace decay (lambda), a scalar in [0, 1]. It may be traced.
+        valid: An optional mask shaped like `terminated`, which is false for padding. An invalid
+            step's results are 0, and the step before it is treated as truncated.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+        skip: An optional mask shaped like `terminated`, which is true for steps to pass over, such
+            as those on which an agent waits for its turn. The other steps get the results that they
+            would get if the skipped steps were cut out of the arrays. A skipped step's results are
+            0, and its inputs are ignored except for its flags. If it has a flag, the episode ends
+            at the last earlier step that is not skipped.
+
+    Returns:
+        The targets, in `reward`'s shape.
+
+    Example:
+        >>> jrp.lambda_return([1, 2], [4, 8], terminated=[0, 0], gamma=0.5, lam=0.5).tolist()
+        [3.5, 6.0]
+    """
+    series = {"reward": reward, "next_value": next_value}
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    return estimate(_lambda, series, flags, discount, fractions, skip)
+
+
+def _gae(
+    later: Later, reward: Array, value: Array, next_value: Array, gamma: Array, lam: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """Computes GAE for step t, as part of a loop from the last step to the first.
+
+    Returns `(carry, (advantage, target))`. `carry` is the advantage again, for step t - 1 to use.
+
+    `later.value` is step t + 1's advantage. It is 0 if the episode or the data ends at step t.
+    """
+    advantage = reward - value + gamma * (next_value + lam * later.value)
+    return advantage, (advantage, advantage + value)
+
+
+def _discounted(
+    later: Later, reward: Array, gamma: Array, next_value: Array | float = 0
+) -> tuple[Array, Array]:
+    """Computes the discounted return of step t, as part of a loop from the last step to the first.
+
+    Returns `(carry, target)`. Both are step t's return, and `carry` is for step t - 1 to use.
+
+    `later.value` is step t + 1's return. `later.linked` is false if the episode or the data ends at
+    step t.
+    """
+    target = reward + gamma * jnp.where(later.linked, later.value, next_value)
+    return target, target
+
+
+def _lambda(
+    later: Later, reward: Array, next_value: Array, gamma: Array, lam: Array
+) -> tuple[Array, Array]:
+    """Computes the TD(lambda) target of step t, as part of a loop from the last step to the first.
+
+    Returns `(carry, target)`. The two are equal, and `carry` is for step t - 1 to use.
+
+    `later.value` is step t + 1's target. `later.linked` is false if the episode or the data ends at
+    step t.
+    """
+    mixed = (1 - lam) * next_value + lam * later.value
+    target = reward + gamma * jnp.where(later.linked, mixed, next_value)
+    return target, target
+
+
+def nstep_return(
+    reward: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    n_step: Integer,
+    gamma: Scalar,
+    max_n_step: int | None = None,
+    discount: ArrayLike | None = None,
+) -> jax.Array:
+    """Returns the n-step return of every step of a rollout.
+
+        target[t] = sum(gamma**k * reward[t + k] for k in range(m))
+                    + gamma**m * next_value[t + m - 1]
+
+    The number of steps `m` is `n_step`, or fewer if the episode or the arrays end sooner. If the
+    last of the `m` steps is terminated, the `next_value` term is left out.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        next_value: The value estimate of each step's next observation, in `reward`'s shape. At the
+            end of an episode, use the final observation and not the one after the reset.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        n_step: The largest number of rewards to sum. It is static, unless you give `max_n_step`.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        max_n_step: A static upper bound on `n_step`. Give it to let `n_step` be traced, as in a
+            schedule. A traced `n_step` is clipped to between 1 and `max_n_step`.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+
+    Returns:
+        The targets, in `reward`'s shape.
+
+    Example:
+        >>> jrp.nstep_return([1, 2, 4, 8], [10] * 4, [0, 1, 0, 0], n_step=3, gamma=0.5).tolist()
+        [2.0, 2.0, 10.5, 13.0]
+    """
+    reward, next_value = series.check_alike(reward, next_value=next_value).values()
+    most, n_step = scalars.horizon(n_step, max_n_step)
+    return _nstep_return(
+        reward,
+        next_value,
+        series.check_flags("terminated", terminated, reward.shape),
+        series.optional_flags("truncated", truncated, reward.shape),
+        scalars.scalar("gamma", gamma, maximum=1),
+        series.optional_discount(discount, reward.shape),
+        n_step,
+        min(most, len(reward)),
+    )
+
+
+@jit("most")
+def _nstep_return(
+    reward: jax.Array,
+    next_value: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array | None,
+    gamma: jax.Array,
+    discount: jax.Array | None,
+    n_step: jax.Array | None,
+    most: int,
+) -> jax.Array:
+    reward, next_value = series.widen(reward, next_value)
+    gamma = gamma.astype(reward.dtype)
+    terminated = series.spread(terminated, reward)
+    if discount is not None:
+        # Treat a step with a discount of 0 as terminated, so later steps are left out. Merely
+        # multiplying them by 0 would not remove a NaN, because `0 * NaN` is NaN.
+        discount = series.spread(discount.astype(reward.dtype), reward)
+        gamma *= jnp.where(terminated, 0, discount)
+        terminated |= discount == 0
+    bootstrap = jnp.where(terminated, 0, next_value)
+    stops = (terminated | series.spread(truncated, reward)).at[-1:].set(True)
+
+    def one_step_more(k: jax.Array, target: jax.Array) -> jax.Array:
+        # The (k + 1)-step target of step t is its reward plus the discounted k-step target of step
+        # t + 1.
+        longer = reward + gamma * jnp.where(stops, bootstrap, jnp.roll(target, -1, axis=0))
+        # A traced `n_step` cannot be the loop's length, because `jax.grad` fails on such a loop. So
+        # the loop always runs to the static bound `most`, and `where` keeps `target` unchanged once
+        # it covers `n_step` steps.
+        return longer if n_step is None else jnp.where(k < n_step, longer, target)
+
+    one_step = vary_with(reward + gamma * bootstrap, (stops, n_step))
+    return jax.lax.fori_loop(1, max(most, 1), one_step_more, one_step)
+
+
+def retrace(
+    reward: ArrayLike,
+    q: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    lam: Scalar = 1.0,
+    valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
+) -> Array:
+    """Returns Retrace targets, for learning action values off-policy (Munos et al., 2016).
+
+        c[t] = lam * min(1, exp(log_ratio[t]))
+        target[t] = reward[t] + gamma * (next_value[t] + c[t + 1] * (target[t + 1] - q[t + 1]))
+
+    If step t is terminated, its target is just its reward. If step t is truncated, or is the last
+    step in the arrays, the term with `c[t + 1]` is left out.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        q: The value estimate of each step's observation and action, in `reward`'s shape.
+        next_value: The expected action value under the target policy at each step's next
+            observation, in `reward`'s shape. At the end of an episode, use the final observation
+            and not the one after the reset.
+        log_ratio: The log-probability of each step's action under the target policy, minus its
+            log-probability under the policy that acted. It has `reward`'s shape, and may be
+            infinite.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        lam: The trace decay (lambda), a scalar in [0, 1]. It may be traced.
+        valid: An optional mask shaped like `terminated`, which is false for padding. An invalid
+            step's results are 0, and the step before it is treated as truncated.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+
+    Returns:
+        The targets for `q`, in `reward`'s shape.
+
+    Example:
+        >>> jrp.retrace(
+        ...     reward=[1, 2], q=[0, 2], next_value=[4, 8], log_ratio=jnp.log(jnp.array([1, 0.5])),
+        ...     terminated=[0, 0], gamma=0.5).tolist()
+        [4.0, 6.0]
+    """
+    series = {"reward": reward, "q": q, "next_value": next_value, "log_ratio": log_ratio}
+    return estimate(
+        _retrace, series, (terminated, truncated, valid), discount, {"gamma": gamma, "lam": lam}
+    )
+
+
+def vtrace(
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    log_ratio: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None = None,
+    *,
+    gamma: Scalar,
+    lam: Scalar = 1.0,
+    max_rho: Scalar = 1.0,
+    max_c: Scalar = 1.0,
+    valid: ArrayLike | None = None,
+    discount: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Returns V-trace advantages and value targets, as used by IMPALA (Espeholt et al., 2018).
+
+        rho[t], c[t] = min(max_rho, exp(log_ratio[t])), min(max_c, exp(log_ratio[t]))
+        delta[t] = reward[t] + gamma * next_value[t] - value[t]
+        later[t] = gamma * lam * (target[t + 1] - value[t + 1])
+        target[t] = value[t] + rho[t] * delta[t] + c[t] * later[t]
+        advantage[t] = rho[t] * (delta[t] + later[t])
+
+    If step t is terminated, `next_value[t]` is treated as 0. If step t is terminated or truncated,
+    or is the last step in the arrays, `later[t]` is 0. For on-policy data (`log_ratio` is 0) and
+    the default limits, the results equal those of `compute_gae`.
+
+    Args:
+        reward: The rewards, with the shape `[time, ...]`, such as `[time, num_envs]`.
+        value: The value estimate of each step's observation, in `reward`'s shape.
+        next_value: The value estimate of each step's next observation, in `reward`'s shape. At the
+            end of an episode, use the final observation and not the one after the reset.
+        log_ratio: The log-probability of each step's action under the target policy, minus its
+            log-probability under the policy that acted. It has `reward`'s shape, and may be
+            infinite.
+        terminated: Whether the episode terminated at each step, in `reward`'s shape. For rewards
+            `[time, num_envs, agents]`, the shape `[time, num_envs]` is also accepted.
+        truncated: Whether the episode was cut short at each step, as by a time limit. It is shaped
+            like `terminated`. None means that no step is truncated.
+        gamma: The discount factor, a scalar in [0, 1]. It may be traced.
+        lam: The trace decay (lambda), a scalar in [0, 1]. It may be traced.
+        max_rho: The upper limit of `rho`, the importance ratio that weights a step's own TD error.
+            It may be traced, and `inf` means no limit.
+        max_c: The upper limit of `c`, the importance ratio that weights the TD errors of later
+            steps. It may be traced, and `inf` means no limit.
+        valid: An optional mask shaped like `terminated`, which is false for padding. An invalid
+            step's results are 0, and the step before it is treated as truncated.
+        discount: An optional factor for each step, so that step t is discounted by
+            `gamma * discount[t]`. It is shaped like `terminated`, or is one number for all steps. A
+            factor of 0 has the same effect as termination.
+
+    Returns:
+        The pair `(advantage, target)`, both in `reward`'s shape. The advantages are for the policy
+        gradient, and the targets are for the value function.
+
+    Example:
+        >>> advantage, target = jrp.vtrace(
+        ...     reward=[1, 2], value=[0, 4], next_value=[4, 8], terminated=[0, 0], gamma=0.5,
+        ...     log_ratio=jnp.log(jnp.array([1, 0.5])))
+        >>> advantage.tolist(), target.tolist()
+        ([3.5, 1.0], [3.5, 5.0])
+    """
+    series = {"reward": reward, "value": value, "next_value": next_value, "log_ratio": log_ratio}
+    flags, fractions = (terminated, truncated, valid), {"gamma": gamma, "lam": lam}
+    limits = {"max_rho": _check_limit("max_rho", max_rho), "max_c": _check_limit("max_c", max_c)}
+    return estimate(_vtrace, series, flags, discount, fractions, **limits)
+
+
+def _check_limit(name: str, value: Any) -> Any:
+    """Validates V-trace's `max_rho` or `max_c`, which is a scalar, or `inf` for no limit."""
+    return value if isinstance(value, float) and value == math.inf else scalars.scalar(name, value)
+
+
+def _clipped_ratio(log_ratio: Array, limit: Array | float) -> Array:
+    """Returns `min(exp(log_ratio), limit)`."""
+    # Take the minimum before `exp`. Otherwise a large `log_ratio` could overflow to infinity, which
+    # would make the gradient NaN.
+    return jnp.exp(jnp.minimum(log_ratio, jnp.log(limit)))
+
+
+def _retrace(
+    later: Later,
+    reward: Array,
+    q: Array,
+    next_value: Array,
+    log_ratio: Array,
+    gamma: Array,
+    lam: Array,
+) -> tuple[Array, Array]:
+    """Computes the Retrace target of step t, as part of a loop from the last step to the first.
+
+    Returns `(carry, target)`. `carry` is `lam * clipped_ratio * (target - q)`, for step t - 1 to
+    use.
+
+    `later.value` is step t + 1's carry. It is 0 if the episode or the data ends at step t.
+    """
+    target = reward + gamma * (next_value + later.value)
+    return lam * _clipped_ratio(log_ratio, 1.0) * (target - q), target
+
+
+def _vtrace(
+    later: Later,
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    log_ratio: Array,
+    gamma: Array,
+    lam: Array,
+    max_rho: Array,
+    max_c: Array,
+) -> tuple[Array, tuple[Array, Array]]:
+    """Computes V-trace for step t, as part of a loop from the last step to the first.
+
+    Returns `(correction, (advantage, target))`. `correction` is `target - value`, for step t - 1 to
+    use.
+
+    `later.value` is step t + 1's correction. It is 0 if the episode or the data ends at step t.
+    """
+    rho, c = _clipped_ratio(log_ratio, max_rho), _clipped_ratio(log_ratio, max_c)
+    delta, trace = reward + gamma * next_value - value, gamma * lam * later.value
+    correction = rho * delta + c * trace
+    return correction, (rho * (delta + trace), value + correction)
+
+
+# The loop backwards in time that GAE, discounted and lambda returns, Retrace and V-trace share.
+#
+# Each of these estimators computes its result for step t from its result for step t + 1. The
+# estimator supplies that formula as a function, called a *rule*. This module applies the rule from
+# the last step to the first, and handles episode ends and padding.
+
+
+class Later(NamedTuple):
+    """What step t needs to know about step t + 1, when returns are computed backwards in time.
+
+    Attributes:
+        linked: Whether step t + 1 exists, is not padding, and is in the same episode as step t.
+        value: The quantity computed at step t + 1 that step t's formula uses. For GAE, it is the
+            advantage of step t + 1. It is 0 where `linked` is false.
+    """
+
+    linked: jax.Array
+    value: jax.Array
+
+
+def estimate(
+    rule: Rule,
+    series: dict[str, Any],
+    flags: tuple[Any, Any, Any],
+    discount: Any,
+    fractions: dict[str, Any],
+    skip: Any = None,
+    **limits: Any,
+) -> PyTree:
+    """Computes returns or advantages, by applying `rule` from the last step to the first.
+
+    The arguments are validated first. Inputs that must be ignored, such as `next_value` after
+    termination, are replaced by 0 before `rule` sees them. So a NaN in such an input reaches
+    neither a result nor a gradient.
+
+    Args:
+        rule: A function that computes one step's results from the next step's, such as `_gae`.
+        series: The arrays of shape `[time, ...]` that `rule` takes, by name. One must be `reward`.
+        flags: The user's `terminated`, `truncated` and `valid` arrays.
+        discount: The user's factors that multiply gamma at each step, or None.
+        fractions: The scalars that `rule` takes and that must be in [0, 1], such as `lam`, by name.
+            One must be `gamma`.
+        skip: The user's mask of the steps to treat as if they were not in the arrays, or None.
+        **limits: Any other scalars that `rule` takes, such as V-trace's `max_rho`. The caller must
+            have validated them.
+    """
+    series = check_alike(**series)
+    shape, (terminated, truncated, valid) = series["reward"].shape, flags
+    checked = (
+        check_flags("terminated", terminated, shape),
+        optional_flags("truncated", truncated, shape),
+        optional_flags("valid", valid, shape),
+        optional_flags("skip", skip, shape),
+    )
+    discount = optional_discount(discount, shape)
+    coefficients = {name: scalars.scalar(name, x, maximum=1) for name, x in fractions.items()}
+    return _backward(rule, series, checked, discount, coefficients | limits)
+
+
+@jit("rule")
+def _backward(
+    rule: Rule,
+    series: dict[str, jax.Array],
+    flags: PyTree,
+    discount: jax.Array | None,
+    coefficients: dict[str, jax.Array],
+) -> PyTree:
+    series = dict(zip(series, widen(*series.values()), strict=True))
+    dtype, shape = series["reward"].dtype, series["reward"].shape[1:]
+    coefficients = {name: value.astype(dtype) for name, value in coefficients.items()}
+    discount = None if discount is None else spread(discount.astype(dtype), series["reward"])
+
+    def prepared(xs: PyTree, terminates_later: jax.Array | None = None) -> _Inputs:
+        """Returns `rule` with its inputs (`reward`, `gamma` and so on) filled in, as a `_Inputs`.
+
+        Inputs that must not affect the result are set to 0 first. These are all inputs of an
+        invalid or skipped step, and `next_value` of a terminated step.
+
+        `terminates_later` says whether the episode terminates on one of the skipped steps right
+        after this step. If `xs` has all the time steps, it is computed here instead.
+        """
+        inputs, (terminated, truncated, valid, skip), discount = xs
+        terminated, gamma = spread(terminated, inputs["reward"]), coefficients["gamma"]
+        valid, truncated = spread(valid, terminated, default=True), spread(truncated, terminated)
+        skipped_termination = None
+        if skip is not None:
+            skip = spread(skip, valid)
+            # A skipped step with a flag becomes padding, which truncates the step before it. That
+            # step must also not bootstrap after a termination, unless it had ended its own episode.
+            valid, skipped_termination = valid & ~skip, valid & skip & terminated
+            skip &= ~terminated & ~truncated
+            if terminates_later is None:
+                terminates_later = _next_step(_first_kept(skipped_termination, skip))
+            terminated |= terminates_later & ~truncated
+        if discount is not None:
+            # Treat a step with a discount of 0 as terminated, so later steps are left out. Merely
+            # multiplying them by 0 would not remove a NaN, because `0 * NaN` is NaN.
+            gamma *= jnp.where(valid & ~terminated, discount, 0)
+            terminated |= discount == 0
+        inputs = {
+            name: jnp.where(valid & ~terminated if name == "next_value" else valid, value, 0)
+            for name, value in inputs.items()
+        }
+        continues = valid & ~terminated & ~truncated
+        formula = functools.partial(rule, **inputs, **coefficients | {"gamma": gamma})
+        return _Inputs(formula, valid, continues, skip, skipped_termination)
+
+    def step_by_step(xs: PyTree) -> PyTree:
+        def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            later, terminates_later = carry
+            steps = prepared(x, terminates_later)
+            passed_back, results = steps.apply(later)
+            this = Later(steps.valid, passed_back), steps.skipped_termination
+            return vary_with(steps.unless_skipped(this, carry), carry), results
+
+        false = jnp.zeros(shape, bool)
+        nothing = Later(false, jnp.zeros(shape, dtype)), None if flags[-1] is None else false
+        return jax.lax.scan(step, vary_with(nothing, (xs, coefficients)), xs, reverse=True)[1]
+
+    def in_log_depth(xs: PyTree) -> PyTree:
+        nothing = vary_with(jnp.zeros_like(xs[0]["reward"]), (xs, coefficients))
+        return _in_log_depth(prepared(xs), nothing)
+
+    xs = series, flags, discount
+    # `step_by_step` uses `lax.scan`, which fails on zero time steps under `jax.disable_jit()`. So
+    # empty input goes to `in_log_depth`, which has no such problem.
+    if not len(series["reward"]):
+        return in_log_depth(xs)
+    # A CPU loops over the time steps one by one. On a GPU or TPU, that loop would launch kernels
+    # for every step, so those devices use a parallel scan over all steps instead.
+    return jax.lax.platform_dependent(xs, cpu=step_by_step, default=in_log_depth)
+
+
+class _Inputs(NamedTuple):
+    """The formula of an estimator such as GAE, ready to apply to one time step or to all at once.
+
+    Attributes:
+        rule: The formula, with `reward`, `gamma` and its other inputs already filled in. Its one
+            remaining argument is a `Later`, which holds the value computed at the next step.
+        valid: Whether the step is real data, and not padding.
+        continues: Whether the step is valid and does not end its episode.
+        skip: Whether the step is skipped and has no flag, or None if no step is skipped. A skipped
+            step is not valid.
+        skipped_termination: Whether the step is skipped and terminated, or None like `skip`.
+    """
+
+    rule: Callable[[Later], tuple[jax.Array, PyTree]]
+    valid: jax.Array
+    continues: jax.Array
+    skip: jax.Array | None
+    skipped_termination: jax.Array | None
+
+    def unless_skipped(self, usual: PyTree, if_skipped: PyTree) -> PyTree:
+        if (skip := self.skip) is None:
+            return usual
+        return jax.tree.map(lambda x, y: jnp.where(skip, y, x), usual, if_skipped)
+
+    def apply(self, later: Later) -> tuple[jax.Array, PyTree]:
+        value = jnp.where(self.continues, later.value, 0)
+        return self.rule(Later(self.continues & later.linked, value))
+
+
+class _Span(NamedTuple):
+    """The combined effect of several consecutive steps on a return or an advantage.
+
+    Let `x` be the value, such as the advantage, just after these steps. The value at the start of
+    these steps is then `offset + slope * x`.
+
+    For one step of GAE, `offset` is the TD error and `slope` is `gamma * lam`.
+
+    `linked` is false if one of the steps ends an episode or is padding. `x` is then ignored.
+    """
+
+    offset: jax.Array
+    slope: jax.Array
+    linked: jax.Array
+
+
+def _in_log_depth(steps: _Inputs, zeros: jax.Array) -> PyTree:
+    """Computes the results of all time steps with a parallel scan, which is fast on a GPU or TPU.
+
+    Each step's value is `offset + slope * x`, where `x` is the next step's value. In GAE, for
+    example, `advantage[t] = delta[t] + gamma * lam * advantage[t + 1]`. Two adjacent steps combine
+    into one formula of the same form. So `lax.associative_scan` can combine pairs of steps, then
+    pairs of pairs, and finish in O(log time) stages.
+    """
+
+    def join(later: _Span, earlier: _Span) -> _Span:
+        # If an episode ends within `earlier`, the steps in `later` must have no effect. `where`
+        # zeroes them. Multiplying them by 0 instead would let a NaN into the earlier episode.
+        offset, slope = (jnp.where(earlier.linked, x, 0) for x in (later.offset, later.slope))
+        linked = earlier.linked & later.linked
+        return _Span(earlier.offset + earlier.slope * offset, earlier.slope * slope, linked)
+
+    linked = _next_step(steps.valid if steps.skip is None else _first_kept(steps.valid, steps.skip))
+    # Each step computes `offset + slope * x` from the next step's value `x`. One `jvp` at x = 0
+    # finds both numbers: the output is `offset`, and the derivative is `slope`.
+    offset, slope = jax.jvp(lambda x: steps.apply(Later(linked, x))[0], (zeros,), (zeros + 1,))
+    # A skipped step passes the next step's value on unchanged.
+    unchanged = _Span(zeros, zeros + 1, jnp.ones_like(linked))
+    spans = steps.unless_skipped(_Span(offset, slope, steps.continues), unchanged)
+    spans = jax.lax.associative_scan(join, spans, reverse=True)
+    return steps.apply(Later(linked, _next_step(spans.offset)))[1]
+
+
+def _next_step(values: jax.Array) -> jax.Array:
+    return jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+
+
+def _first_kept(flags: jax.Array, skip: jax.Array) -> jax.Array:
+    """For each step, returns the flag of the first step from there on that is not skipped.
+
+    The result is false if all the remaining steps are skipped.
+    """
+    # The flag goes in the lowest bit of the step's number, so that one minimum finds both.
+    time = jax.lax.broadcasted_iota(jnp.int32, flags.shape, 0)
+    numbered = jnp.where(skip, 2 * len(flags), 2 * time + flags.astype(jnp.int32))
+    return jax.lax.cummin(numbered, reverse=True) & 1 == 1

@@ -1,0 +1,291 @@
+"""Describes, as JSON, the arguments that a store or a normalizer was created with.
+
+`save` writes this description, and `load` uses it to allocate the object that it then fills.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxreplay.algorithms.normalize import Normalizer
+from jaxreplay.aliases import PyTree
+from jaxreplay.checks.pytrees import path_name
+from jaxreplay.checks.scalars import generator_name, is_key
+from jaxreplay.core.create import init, init_ring
+from jaxreplay.core.pool import init_pool
+from jaxreplay.options import FrameStack, Prioritized, Starts, settings_of
+from jaxreplay.records import Transition
+from jaxreplay.storage.eviction import rule_named
+from jaxreplay.storage.metadata import Metadata
+from jaxreplay.storage.read import Ranked
+from jaxreplay.storage.store import Buffer, Pool, Ring
+from jaxreplay.xla.sharding import Partition
+
+Saved: TypeAlias = Buffer | Ring | Pool | Normalizer
+
+Json: TypeAlias = Any
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict}
+_NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {
+    Transition: "transition"
+}
+
+
+# Describes a buffer, ring or normalizer as JSON, and allocates an empty one from that JSON.
+#
+# The description holds the arguments that the object was created with, and none of its data. `save`
+# writes the description, and `load` uses it to allocate the object that it then fills.
+
+
+def per_env_array(value: Saved) -> jax.Array:
+    """Returns an array whose shape and sharding show which environments are on which device.
+
+    Callers ignore its values.
+
+    - For a buffer or ring, it has one entry per environment.
+    - For a normalizer, it has one entry per vmapped copy.
+    """
+    return value.count if isinstance(value, Normalizer) else Ranked(value, drawable=False).sizes
+
+
+def spec_of(value: Saved) -> PyTree:
+    """Returns the shapes and dtypes of the example that `value` was created with."""
+    if not isinstance(value, Normalizer):
+        return Metadata(value).spec
+    dims = value.count.ndim
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[dims:], x.dtype), value.mean)
+
+
+def sharding_of(value: Any) -> NamedSharding | None:
+    """Returns the sharding that a buffer or ring was created with, or None if it has none.
+
+    The sharding is read from the buffer's static metadata rather than from its arrays. That also
+    works for a result of `jax.eval_shape`, whose leaves have no sharding. The result is None for a
+    vmapped buffer, and for anything that is not a buffer or ring.
+    """
+    if not isinstance(value, Buffer | Ring) or (metadata := Metadata(value)).vmapped_shape:
+        return None
+    return metadata.shards.sharding(Partition.ENVS) if metadata.shards else None
+
+
+def check_saveable(name: str, value: Any) -> None:
+    if not isinstance(value, Saved):
+        raise TypeError(
+            f"{name} must be a Buffer, Ring, Pool or Normalizer, or a state of the drop-in for "
+            f"flashbax, got {type(value).__name__}."
+        )
+
+
+def describe(name: str, value: Any) -> Json:
+    """Returns, as JSON, everything that `load` needs to allocate an empty object like `value`.
+
+    The JSON has:
+
+    - the kind of object: buffer, ring, pool or normalizer
+    - its leading `vmap` axes
+    - its options
+    - the shapes and dtypes of its example
+
+    Raises TypeError if `value` cannot be saved. The message refers to `value` as `name`.
+    """
+    check_saveable(name, value)
+    example = encode_spec(spec_of(value))
+    if isinstance(value, Normalizer):
+        return {
+            "kind": "normalizer",
+            "stack": [*value.count.shape],
+            "options": {},
+            "example": example,
+        }
+    metadata, kind = Metadata(value), type(value).__name__.lower()
+    options: Json = {
+        "capacity": value.capacity,
+        "num_envs": value.num_envs,
+        "prioritized": metadata.prioritized,
+    }
+    if isinstance(value, Buffer):
+        stack = metadata.frame_stack
+        options |= {
+            "min_episode_length": metadata.min_episode_length,
+            "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
+            "starts": metadata.starts and settings_of(metadata.starts),
+        }
+    elif isinstance(value, Pool):
+        del options["num_envs"]
+        options["evict"] = type(metadata.rule).__name__
+    elif metadata.starts:
+        options["starts"] = settings_of(metadata.starts)
+    description = {
+        "kind": kind,
+        "stack": [*metadata.vmapped_shape],
+        "options": options,
+        "example": example,
+    }
+    # `differentiable` does not affect the saved data. It is kept outside `options` so that an older
+    # release, which would raise on an unknown option, can still load the checkpoint.
+    return description | {"differentiable": True} if metadata.differentiable else description
+
+
+def check_matches_like(saved: Json, like: Json) -> None:
+    """Raises ValueError if `load`'s `like` argument was created differently from the saved object.
+
+    Both arguments are JSON descriptions from `describe`. The error names the first option, shape or
+    dtype that differs.
+    """
+    in_checkpoint, in_like = (
+        {"the kind": each["kind"], "the vmapped shape": tuple(each["stack"]), **each["options"]}
+        | dict(outline(each["example"], "example"))
+        for each in (saved, like)
+    )
+    # With a smaller `min_episode_length`, `like` has room for all the saved observations.
+    if in_like.get("min_episode_length", math.inf) < in_checkpoint.get("min_episode_length", 0):
+        in_like["min_episode_length"] = in_checkpoint["min_episode_length"]
+    for name in in_checkpoint | in_like:
+        if in_checkpoint.get(name) != in_like.get(name):
+            raise ValueError(
+                f"the checkpoint does not match like: {name} is "
+                f"{in_checkpoint.get(name, 'missing')} in the checkpoint, but "
+                f"{in_like.get(name, 'missing')} in like. Create like with the arguments that the "
+                f"saved object was created with."
+            )
+
+
+def allocate(description: Json, example: PyTree, device: Any) -> Any:
+    """Returns an empty buffer, ring or normalizer that matches `description`, on `device`.
+
+    `device` may be a sharding. If the saved object was made under `vmap`, its vmapped copies are
+    then divided among the devices. A single normalizer cannot be divided, so every device gets a
+    copy of it.
+    """
+    options, stack = dict(description["options"]), description["stack"]
+    if options.pop("prioritized", False):
+        options["priority"] = Prioritized()
+    if description.get("differentiable"):
+        options["differentiable"] = True
+    for name, kind in [("frame_stack", FrameStack), ("starts", Starts)]:
+        if options.get(name):
+            options[name] = kind(**options[name])
+    if "evict" in options:
+        options["evict"] = rule_named(options["evict"])
+    makers: dict[str, Any] = {
+        "buffer": init,
+        "ring": init_ring,
+        "pool": init_pool,
+        "normalizer": Normalizer.init,
+    }
+    make = functools.partial(makers[description["kind"]], example, **options)
+    if not stack and description["kind"] != "normalizer":
+        return make(device=device)
+
+    def stacked() -> Any:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), make())
+
+    if isinstance(device, jax.Device):
+        with jax.default_device(device):
+            return jax.device_put(jax.jit(stacked)(), device)
+    if isinstance(device, NamedSharding) and not stack:
+        device = NamedSharding(device.mesh, PartitionSpec())
+    return jax.jit(stacked, out_shardings=device)()
+
+
+def count_streams(description: Json) -> int:
+    """Returns the total number of environments in the object that `description` describes.
+
+    For example, 3 vmapped buffers with 4 environments each have 12. A normalizer counts as one
+    environment.
+    """
+    return math.prod(description["stack"]) * (description["options"].get("num_envs") or 1)
+
+
+def encode_spec(spec: PyTree) -> Json:
+    """Converts a pytree of `ShapeDtypeStruct`s to JSON, so that a checkpoint can record it.
+
+    A container, such as a dict or tuple, becomes its type and a list of `[key, child]` pairs. The
+    pairs are in the order in which JAX flattens the container.
+    """
+    if spec is None:
+        return None
+    if isinstance(spec, jax.ShapeDtypeStruct):
+        return {"type": "array", "shape": list(spec.shape), **_encode_dtype(spec.dtype)}
+    children = jax.tree_util.tree_leaves_with_path(spec, is_leaf=lambda node: node is not spec)
+    name = _NAMES.get(type(spec), "class")
+    keys: list[Any] = [path_name(path) for path, _ in children]
+    if name in _MAPPINGS:
+        if all(type(key) in (str, int) for key in spec):
+            keys = [path[0].key for path, _ in children]
+        else:
+            name = "class"
+    node = {
+        "type": name,
+        "children": [[k, encode_spec(x)] for k, (_, x) in zip(keys, children, strict=True)],
+    }
+    return node | {"name": type(spec).__name__} if name == "class" else node
+
+
+def decode_spec(node: Json, classes_as_dicts: bool = False) -> PyTree:
+    """Returns the pytree of `ShapeDtypeStruct`s that `encode` turned into `node`.
+
+    A user's own pytree class cannot be rebuilt from JSON. Such a node becomes a dict if
+    `classes_as_dicts` is true, and otherwise raises ValueError.
+    """
+    if node is None:
+        return None
+    name = node["type"]
+    if name == "array":
+        return jax.ShapeDtypeStruct(tuple(node["shape"]), _decode_dtype(node))
+    children = {key: decode_spec(child, classes_as_dicts) for key, child in node["children"]}
+    if name in _SEQUENCES:
+        return _SEQUENCES[name](children.values())
+    if name == "transition":
+        return Transition(**children)
+    if name == "class" and not classes_as_dicts:
+        raise ValueError(
+            f"the checkpoint holds a {node['name']}, which is a class that load cannot rebuild by "
+            f"itself. Pass like= with an object that was created in the same way as the saved one. "
+            f"jax.eval_shape can create that object without allocating memory."
+        )
+    return _MAPPINGS.get(name, dict)(children)
+
+
+def outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
+    """Yields a path and a short description for each node of a pytree in `encode`'s JSON form.
+
+    An example is `("example/obs", "float32 of shape (4,)")`. `load` compares these pairs to find
+    where two pytrees differ. The descriptions leave out class names, so that a checkpoint still
+    loads after the user has renamed a class.
+    """
+    if node is None:
+        yield path, "None"
+    elif node["type"] == "array":
+        yield path, f"{node.get('impl', node['dtype'])} of shape {tuple(node['shape'])}"
+    else:
+        for key, child in node["children"]:
+            yield from outline(child, f"{path}/{key}")
+        yield path, f"a {node['type']} of {[key for key, _ in node['children']]}"
+
+
+def _encode_dtype(dtype: Any) -> dict[str, str]:
+    if is_key(dtype):
+        return {"dtype": "key", "impl": generator_name(dtype)}
+    return {"dtype": dtype.name}
+
+
+def _decode_dtype(node: Json) -> Any:
+    if node["dtype"] == "key":
+        return jax.random.key(0, impl=node["impl"]).dtype
+    dtype = jnp.dtype(node["dtype"])
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"the saved data has the dtype {dtype}, which JAX would cast to fewer bits. Call "
+            f"jax.config.update('jax_enable_x64', True) before you load it."
+        )
+    return dtype

@@ -1,0 +1,133 @@
+"""Splits a sharded buffer into one piece per device, and synchronizes several processes."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxreplay.checkpoints.arguments import Saved, per_env_array
+from jaxreplay.xla.versions import key_value_client
+
+_teams = itertools.count()
+# How long a process waits for the others. JAX itself ends the program if one of them dies.
+_PATIENCE_MS = 24 * 3600 * 1000
+
+
+def spans_processes(value: Any) -> bool:
+    """Returns whether some shards of `value` are on the devices of other processes."""
+    return not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(value))
+
+
+def local_pieces(value: Saved, with_replicas: bool) -> list[tuple[range, Any]]:
+    """Splits a sharded buffer into one smaller buffer for each of this process's devices.
+
+    Returns a list of `(envs, piece)` pairs. `piece` is the smaller buffer, and `envs` is the range
+    of environments in it.
+
+    - Several devices may hold the same environments. Only one copy is listed, unless
+      `with_replicas` is true.
+    - If the arrays are not all sharded alike along axis 0, nothing is split. The only piece is then
+      `value` itself.
+    """
+    per_env, (leaves, structure) = per_env_array(value), jax.tree.flatten(value)
+    if (
+        not all(_is_sharded_like(leaf, per_env) for leaf in leaves)
+        or len(per_env.sharding.device_set) == 1
+    ):
+        if spans_processes(value):
+            raise ValueError(
+                "A buffer that spans several processes must have all its leaves sharded in the "
+                "same way along their first axis. Create it with init(..., device=sharding)."
+            )
+        return [(range(per_env.size), value)]
+    pieces, inner = [], math.prod(per_env.shape[1:])
+    by_device = [{shard.device: shard.data for shard in leaf.addressable_shards} for leaf in leaves]
+    for shard in per_env.addressable_shards:
+        if with_replicas or shard.replica_id == 0:
+            first = inner * (shard.index[0].start or 0) if per_env.ndim else 0
+            piece = jax.tree.unflatten(structure, [each[shard.device] for each in by_device])
+            pieces.append((range(first, first + shard.data.size), piece))
+    return pieces
+
+
+def assemble(shapes: Any, pieces: list[Any]) -> Any:
+    """Joins one pytree per device into a single sharded pytree, without copying any data.
+
+    This undoes `local_pieces(..., with_replicas=True)`. `shapes` gives the shape and the sharding
+    of each leaf of the result.
+    """
+    return jax.tree.map(
+        lambda like, *shards: jax.make_array_from_single_device_arrays(
+            like.shape, like.sharding, [*shards]
+        ),
+        shapes,
+        *pieces,
+    )
+
+
+class Team:
+    """The processes that take part in one save or load. They must all create it in the same order.
+
+    They talk through JAX's key-value service and not through the devices. A background save that
+    used the devices could interleave with the training step differently on each process, and hang.
+    """
+
+    def __init__(self, multiprocess: bool) -> None:
+        self.is_first = not multiprocess or jax.process_index() == 0
+        self._name = f"jaxreplay/{next(_teams)}" if multiprocess else None
+        self._steps = itertools.count()
+
+    def run(self, step: Callable[[], str | None], only_first: bool = False) -> list[str]:
+        """Calls `step`, and then waits until every other process has finished its own call.
+
+        Returns the strings that `step` returned, one per process. If `step` raised on any process,
+        this method raises on all of them. With `only_first`, only process 0 calls `step`.
+        """
+        if self._name is None:
+            return [step() or ""]
+        client = key_value_client()
+        key, message = f"{self._name}/{next(self._steps)}", "failed"
+        try:
+            message = "done:" + ((step() or "") if self.is_first or not only_first else "")
+        finally:
+            # Also do this after an error, or the other processes would keep waiting for this one.
+            client.key_value_set(f"{key}/{jax.process_index()}", message)
+            messages = [
+                client.blocking_key_value_get(f"{key}/{process}", _PATIENCE_MS)
+                for process in range(jax.process_count())
+            ]
+        if "failed" in messages:
+            raise OSError(
+                f"Process {messages.index('failed')} failed to save or load this checkpoint. See "
+                f"that process's error for the cause."
+            )
+        return [message.removeprefix("done:") for message in messages]
+
+
+def _is_sharded_like(leaf: Any, per_env: Any) -> bool:
+    """Returns whether `leaf` is divided among the devices in the same way as `per_env`.
+
+    Only the first axis may be divided. For example, a device that has the second quarter of
+    `per_env` must also have the second quarter of `leaf`.
+    """
+    if not isinstance(leaf, jax.Array) or not isinstance(per_env, jax.Array):
+        return False
+    only_first_axis = leaf.sharding.shard_shape(leaf.shape)[1:] == leaf.shape[1:]
+    return only_first_axis and (
+        not leaf.size or _slice_per_device(leaf) == _slice_per_device(per_env)
+    )
+
+
+def _slice_per_device(leaf: jax.Array) -> dict[Any, tuple[int, int]]:
+    """Says which share of the array's first axis each device has.
+
+    For example, `{device: (1, 4)}` means that the axis is split into 4 equal slices, and that the
+    device has slice number 1. Arrays of different lengths can be compared in this form.
+    """
+    rows, whole = (*leaf.sharding.shard_shape(leaf.shape), 1)[0], (*leaf.shape, 1)[0]
+    return {
+        device: (((index[0].start or 0) if index else 0) // rows, whole // rows)
+        for device, index in leaf.sharding.devices_indices_map(leaf.shape).items()
+    }

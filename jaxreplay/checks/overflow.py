@@ -1,0 +1,244 @@
+"""Casts values to the dtype that the buffer stores, and detects values that would overflow.
+
+For example, 300 does not fit in uint8. Outside `jit`, such a value raises ValueError. Compiled code
+cannot raise, so there `rows_that_fit` finds the steps with such values, and they are not written.
+
+A NumPy value that is too large for a float dtype, such as 70,000 for float16, also raises
+ValueError. In a JAX array, such a value becomes infinite, and `describe` reports it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.aliases import AnyArray, PyTree, Shape
+from jaxreplay.checks.arrays import kind_of
+from jaxreplay.checks.scalars import is_traced
+
+_NUMPY_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
+_SCALAR_TYPES = _NUMPY_TYPES | {bool, int, float}
+# Up to this many values, Python's own functions find the extremes faster than a NumPy call does.
+_FEW_VALUES = 64
+# A float64 represents every integer up to this size, so a cast through it rounds only once.
+_EXACT_INTEGER = 2**53
+
+
+def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) -> None:
+    """Raises an error unless `array` can be stored as `dtype`.
+
+    A cast such as from float to integer, or from complex to float, raises TypeError. An integer
+    that does not fit, such as 300 for uint8, raises ValueError. Integers are not checked if they
+    are traced, or in steps where `mask` is false, because those steps will not be stored. A
+    finite NumPy value that would become infinite, such as 70,000 in float16, raises ValueError.
+    """
+    if not _may_cast(array.dtype, dtype):
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or use "
+            f"an example with that dtype."
+        )
+    if isinstance(array, np.ndarray) and (largest := _float_limit(array.dtype, dtype)):
+        _check_stays_finite(name, array, dtype, largest, mask)
+    bounds = _narrower_range(array.dtype, dtype)
+    if bounds is None or not (_is_readable(array) and _is_readable(mask)):
+        return
+    values = np.asarray(array) if mask is None else np.asarray(array)[np.asarray(mask)]
+    for value in values.flat if values.size < 3 else (values.min(), values.max()):
+        if not bounds[0] <= int(value) <= bounds[1]:
+            raise ValueError(
+                f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init an "
+                f"example with a wider dtype (64 bits need jax_enable_x64)."
+            )
+
+
+def cast(tree: PyTree, spec: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, s: x if x.dtype == s.dtype else x.astype(s.dtype), tree, spec)
+
+
+def may_not_fit(tree: PyTree, spec: PyTree) -> bool:
+    """Whether `tree` has an integer dtype with values that the dtype in `spec` cannot store."""
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(spec), strict=True)
+    return any(_narrower_range(array.dtype, stored.dtype) for array, stored in pairs)
+
+
+def rows_that_fit(tree: PyTree, spec: PyTree, rows: Shape) -> jax.Array:
+    """Returns a boolean for each step in `tree`: whether all its integers can be stored.
+
+    For example, a step with the value 300 in an array that is stored as uint8 gets False. `rows` is
+    the batch shape that every array in `tree` begins with, and is also the shape of the result.
+    `spec` gives the stored dtypes.
+    """
+    fits = jnp.ones(rows, bool)
+    for array, leaf_spec in zip(jax.tree.leaves(tree), jax.tree.leaves(spec), strict=True):
+        if bounds := _narrower_range(array.dtype, leaf_spec.dtype):
+            low, high = (np.asarray(bound, array.dtype) for bound in bounds)
+            fits &= ((array >= low) & (array <= high)).all(range(len(rows), array.ndim))
+    return fits
+
+
+def _check_stays_finite(
+    name: str, array: Any, dtype: Any, largest: float, mask: AnyArray | None
+) -> None:
+    # A Python loop casts float64 to float32 in every step, so the usual case must be quick. `hypot`
+    # is at least the largest magnitude, and for a few values it is much faster than a NumPy call.
+    if array.dtype.kind in "fiu":
+        extremes = array.ravel().tolist() if array.size <= 64 else (array.min(), array.max())
+        if math.hypot(*extremes) <= largest:
+            return
+    if not _is_readable(mask):
+        return
+    values = array if mask is None else array[np.asarray(mask)]
+    # Values just above `largest` round down to it, so only the cast itself can tell.
+    with np.errstate(over="ignore", invalid="ignore"):
+        overflows = np.isfinite(values) & ~np.isfinite(values.astype(dtype))
+    if overflows.any():
+        raise ValueError(
+            f"{name} holds {values[overflows][0]}, which would not be finite in its stored dtype "
+            f"{dtype}, whose largest value is {largest:g}. Scale or clip the values, or give init "
+            f"an example with a wider dtype (64 bits need jax_enable_x64)."
+        )
+
+
+@functools.cache
+def _float_limit(source: Any, target: Any) -> float | None:
+    """Returns the largest value of the float dtype `target`, or None if every `source` fits."""
+    if not jnp.issubdtype(target, jnp.inexact):
+        return None
+    largest, integers = float(jnp.finfo(target).max), _range(source)
+    source_largest = integers[1] if integers else float(jnp.finfo(source).max)
+    return largest if source_largest > largest else None
+
+
+@functools.cache
+def _may_cast(source: Any, target: Any) -> bool:
+    actual, expected = kind_of(source), kind_of(target)
+    # Allow a cast to the same kind or a more general kind (bool < integer < float < complex). The
+    # `max` also allows integer to bool, for which `check_cast` accepts only the values 0 and 1.
+    return actual is not None and expected is not None and actual <= max(expected, 1)
+
+
+def _range(dtype: Any) -> tuple[int, int] | None:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return (0, 1) if dtype == np.bool_ else None
+
+
+@functools.cache
+def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
+    """Returns the `(min, max)` of the integers that survive a cast from `source` to `target`.
+
+    For int32 to uint8 this is `(0, 255)`. The result is None if no range check is needed, because
+    every `source` value fits or because one of the dtypes is neither an integer nor a boolean.
+    """
+    source_range, target_range = _range(source), _range(target)
+    if source_range is None or target_range is None:
+        return None
+    shared = max(source_range[0], target_range[0]), min(source_range[1], target_range[1])
+    return None if shared == source_range else shared
+
+
+def _is_readable(array: Any) -> bool:
+    """Returns whether `array` can be converted to NumPy now, so that its values can be checked.
+
+    That is impossible if the array is traced, or is partly on the devices of another process.
+    """
+    if array is None or type(array) is np.ndarray:
+        return True
+    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
+
+
+# Recognizes input that has the same types and shapes as input that has passed the full checks.
+#
+# A Python loop adds steps of the same types and shapes again and again. The checks of structure,
+# shape and dtype give the same answer each time, so only the values need to be checked again.
+
+
+class _Limit(NamedTuple):
+    """The range within which the values of one array can certainly be stored."""
+
+    position: int  # the array's position in the flat list of values
+    is_float: bool
+    low: float
+    high: float
+
+
+class RepeatChecker:
+    """Quickly accepts a flat list of values, if values of the same types and shapes were valid.
+
+    It never rejects anything. If `accepts` returns False, the caller runs the full checks, which
+    raise the error if there is one.
+
+    Args:
+        dtypes: The dtype in which each value is stored.
+        finite: The position of a value that must also be finite, or None.
+    """
+
+    def __init__(self, dtypes: list[Any], finite: int | None) -> None:
+        self._dtypes, self._finite = dtypes, finite
+        # An entry is None if values of those types need the full checks every time.
+        self._limits: dict[tuple[Any, ...], list[_Limit] | None] = {}
+
+    def accepts(self, values: list[Any]) -> bool:
+        """Returns whether the values are valid, and can be assigned to NumPy arrays as they are."""
+        limits = self._limits.get(_types_and_shapes(values))
+        if limits is None:
+            return False
+        for position, is_float, low, high in limits:
+            value = values[position]
+            if type(value) is not np.ndarray:
+                fits = low <= (float(value) if is_float else int(value)) <= high
+            elif value.size > _FEW_VALUES:
+                fits = low <= value.min().item() and value.max().item() <= high
+            elif is_float:
+                # `hypot` is at least the largest magnitude. Unlike `max`, it never skips a NaN.
+                fits = math.hypot(*value.ravel().tolist()) <= high
+            else:
+                numbers = value.ravel().tolist()
+                fits = low <= min(numbers) and max(numbers) <= high
+            if not fits:
+                return False
+        return True
+
+    def remember(self, values: list[Any]) -> bool:
+        """Records the types and shapes of values that have passed the full checks.
+
+        Returns whether `accepts` can accept values of these types and shapes.
+        """
+        if (key := _types_and_shapes(values)) not in self._limits:
+            self._limits[key] = self._limits_for(values)
+        return self._limits[key] is not None
+
+    def _limits_for(self, values: list[Any]) -> list[_Limit] | None:
+        limits = []
+        for position, (value, target) in enumerate(zip(values, self._dtypes, strict=True)):
+            # The type of a list or a JAX array does not tell its shape.
+            if type(value) is not np.ndarray and type(value) not in _SCALAR_TYPES:
+                return None
+            source = value.dtype if type(value) is np.ndarray else np.dtype(type(value))
+            always_fits = source == target and type(value) is not int and position != self._finite
+            if always_fits or not np.size(value):
+                continue
+            if source.type not in _NUMPY_TYPES or target.type not in _NUMPY_TYPES:
+                return None
+            if source.kind == "f" and target.kind != "f":
+                return None
+            if source.kind != "b":
+                limits.append(_Limit(position, source.kind == "f", *_safe_range(source, target)))
+        return limits
+
+
+def _types_and_shapes(values: list[Any]) -> tuple[Any, ...]:
+    return tuple([(x.dtype, x.shape) if type(x) is np.ndarray else type(x) for x in values])
+
+
+def _safe_range(source: Any, target: Any) -> tuple[float, float]:
+    if target.kind == "f":
+        largest = float(np.finfo(target).max)
+        largest = largest if source.kind == "f" else min(largest, _EXACT_INTEGER)
+        return -largest, largest
+    return (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)

@@ -1,1 +1,0 @@
-"""The state classes of the flashbax drop-in, and the code that all its buffers share."""

@@ -1,0 +1,1 @@
+"""The functions that create, write and sample a buffer, ring or pool."""

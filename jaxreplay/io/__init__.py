@@ -1,1 +1,0 @@
-"""Saving and loading checkpoints. docs/checkpoints.md describes the file format."""

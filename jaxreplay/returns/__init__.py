@@ -1,1 +1,0 @@
-"""Estimators of returns and advantages. They take plain arrays with time as the first axis."""

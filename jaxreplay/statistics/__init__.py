@@ -1,1 +1,0 @@
-"""Means and variances, for standardizing advantages and normalizing observations."""

@@ -1,1 +1,0 @@
-"""The pytrees inside a buffer or ring. Each holds one kind of data, such as observations."""

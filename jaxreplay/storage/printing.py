@@ -1,0 +1,179 @@
+"""The text that is shown when a store is printed, and the warnings that `describe` shares."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from jaxreplay.checks.arrays import format_bytes, size_of
+from jaxreplay.checks.scalars import is_traced
+from jaxreplay.storage.counters import EVENTS
+from jaxreplay.storage.metadata import Metadata
+from jaxreplay.storage.observations import readable_slots_for
+from jaxreplay.storage.slots import RESIZED
+from jaxreplay.xla.sharding import was_donated
+
+_MAX_FIELDS = 12
+
+# Resetting an environment by hand is allowed, so occasional unflagged resets are not reported.
+_FREQUENT_SHARE, _FEWEST_RESETS = 0.1, 3
+# Spare space for observations is reported only if it is large, both in bytes and as a share.
+_LARGE_BYTES, _LARGE_SHARE = 128 * 2**20, 1 / 3
+LONG_EPISODE = 100  # a larger `min_episode_length` than this saves under 1% more
+
+
+def summarize(store: Any) -> str:
+    """Returns a few lines that describe a buffer's or ring's size, fields, options and problems.
+
+    This function must never raise, because JAX calls it when it builds error messages. The buffer's
+    arrays may then have been deleted, or replaced by other objects such as shapes or `vmap` axes.
+    """
+    name, leaves, sizes = type(store).__name__, jax.tree.leaves(store), store._streams.size
+    vmapped = getattr(sizes, "shape", ())[:-1]
+    if not all(_has_leading_axes(vmapped, leaf) for leaf in [sizes, *leaves]):
+        count = len(jax.tree.leaves(store, lambda leaf: leaf is None))
+        return f"{name}(<{count} leaves, which are not all arrays of the expected shapes>)"
+    metadata, envs = Metadata(store), sizes.shape[-1]
+    unit = "transitions" if metadata.has_episodes else "items"
+    heading = [
+        f"a stack of shape {vmapped}" * bool(vmapped),
+        f"{_stored(sizes)} of {store.capacity * math.prod(vmapped):,} {unit}",
+        f"{envs:,} environment{'s' * (envs != 1)}" * (metadata.rule is None),
+        format_bytes(size_of(store)),
+    ]
+    options: list[Any] = [
+        metadata.rule and str(metadata.rule),
+        metadata.prioritized and "priorities",
+        metadata.frame_stack and f"stacks of {metadata.frame_stack.size} frames",
+        metadata.starts and str(metadata.starts),
+        metadata.differentiable and "differentiable rewards",
+        metadata.shards and f"{metadata.shards.count} shards",
+    ]
+    lines = [f"{name}({', '.join(filter(None, heading))})", *_fields(metadata)]
+    if any(options):
+        lines.append(f"with {', '.join(filter(None, options))}")
+    if metadata.has_episodes:
+        lines.extend(filter(None, _warnings(store)))
+    return "\n  ".join(lines)
+
+
+def _has_leading_axes(axes: tuple[int, ...], leaf: Any) -> bool:
+    """Returns whether `leaf` is an array whose shape is `axes` plus at least one more axis."""
+    return hasattr(leaf, "dtype") and leaf.ndim > len(axes) and leaf.shape[: len(axes)] == axes
+
+
+def _is_readable(array: Any) -> bool:
+    """Returns whether this process can read the array's values, which it cannot for a tracer."""
+    if isinstance(array, jax.Array) and not is_traced(array):
+        return not array.is_deleted() and array.is_fully_addressable
+    return isinstance(array, np.ndarray)
+
+
+def _stored(sizes: Any) -> str:
+    """Returns the number of stored transitions as text, or "?" if `sizes` is traced or deleted."""
+    if _is_readable(sizes):
+        return f"{np.asarray(sizes).sum(dtype=np.int64):,}"
+    return "donated; ?" if was_donated(sizes) else "?"
+
+
+def _warnings(buffer: Any) -> list[str | None]:
+    """Returns the problems that can be seen without reading any transitions."""
+    if not all(map(_is_readable, jax.tree.leaves((buffer._streams, buffer._counts)))):
+        return [memory_warning(buffer)]
+    counters = read_counters(buffer)
+    # Frequent resets make the episodes short, and short episodes need the memory.
+    return [reset_warning(counters) or memory_warning(buffer), eviction_warning(counters)]
+
+
+def _fields(metadata: Metadata) -> list[str]:
+    spec, prefix = metadata.spec, "item"
+    if metadata.has_episodes:
+        spec, prefix = spec.replace(terminated=None, truncated=None, next_obs=None), ""
+    fields = [
+        f"{(prefix + jax.tree_util.keystr(path)).lstrip('.')}: {leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree_util.tree_leaves_with_path(spec)
+    ]
+    if len(fields) > _MAX_FIELDS:
+        fields[_MAX_FIELDS - 1 :] = [f"and {len(fields) - _MAX_FIELDS + 1} more fields"]
+    return fields
+
+
+# Finds the mistakes that show in a buffer's counters and shapes, without reading its data.
+#
+# Printing a buffer and `describe` both report them. Each `..._warning` function returns a message
+# with the cause and the fix, or None if there is nothing to report.
+
+
+class Counters(NamedTuple):
+    """Exact counts since a buffer or ring was created, with one entry for each environment."""
+
+    added: npt.NDArray[np.int64]
+    overwritten: npt.NDArray[np.int64]
+    evicted: npt.NDArray[np.int64]
+    breaks: npt.NDArray[np.int64]
+    refused: npt.NDArray[np.int64]
+
+
+def read_counters(store: Any) -> Counters:
+    streams, counts = store._streams, store._counts
+    lap, tail, size, high, low = (
+        np.asarray(array).astype(np.int64)
+        for array in (streams.lap, streams.tail, streams.size, counts.high_count, counts.low)
+    )
+    events = dict(zip(EVENTS, np.moveaxis(high << 32 | low, -1, 0), strict=True))
+    # The oldest transition has moved on by one position for each transition that was removed. A
+    # resized buffer starts at another position, so there only the counted removals are known.
+    removed = (lap - 1) * streams.capacity_per_env + tail
+    added = size + np.where(lap > RESIZED, events["overwritten"] + events["evicted"], removed)
+    if Metadata(store).rule is not None:
+        added = np.asarray(streams.seen_high, np.int64) << 32 | np.asarray(streams.seen_low)
+    return Counters(added=added, **events)
+
+
+def eviction_warning(counters: Counters) -> str | None:
+    if not (evicted := counters.evicted.sum()):
+        return None
+    return (
+        f"evicts early: {evicted:,} transitions so far, because episodes are shorter than "
+        f"min_episode_length. Pass a lower min_episode_length to init; 1 never evicts early"
+    )
+
+
+def reset_warning(counters: Counters) -> str | None:
+    resets = counters.breaks.sum()
+    added = max(counters.added.sum(), resets)
+    if resets < max(_FEWEST_RESETS, _FREQUENT_SHARE * added):
+        return None
+    return (
+        f"{resets / added:.0%} of the steps added ({resets:,} of {added:,}) are unflagged resets: "
+        f"their obs differs from the previous next_obs, although no episode ended. Each one starts "
+        f"a new episode, so n-step returns, frame stacks and sequences are cut short there. "
+        f"Usually the observations went through a running normalizer, or a flat dataset was "
+        f"reshaped or shuffled, or several environments were added as one. Store raw observations "
+        f"and normalize them after sampling, and add each environment's steps in order, at its "
+        f"own position on the num_envs axis. If the resets are real, set truncated on the step "
+        f"before each one."
+    )
+
+
+def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None:
+    """Warns if the default `min_episode_length` takes far more memory than `episode_length`."""
+    metadata, total = Metadata(store), Metadata(store).nbytes
+    obs_bytes = size_of(metadata.spec.obs)
+    if metadata.min_episode_length > 1:
+        return None
+    needed = readable_slots_for(metadata.capacity_per_env, episode_length)
+    spare = (metadata.observation_slots - needed) * store._streams.size.size * obs_bytes
+    if spare < max(_LARGE_BYTES, _LARGE_SHARE * total):
+        return None
+    return (
+        f"The buffer takes {format_bytes(total)}, because min_episode_length is 1, which is the "
+        f"default and reserves two observations for each transition. If "
+        f"your episodes average at least {episode_length} steps, pass "
+        f"min_episode_length={episode_length} to init, and the buffer will take "
+        f"{format_bytes(total - spare)}."
+    )
