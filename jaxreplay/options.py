@@ -217,9 +217,7 @@ class FrameStack:
         """
         reset = arrays.flags("reset", reset)
         axes = arrays.Axes(("num_envs",) * reset.ndim, reset.shape)
-        if mask is not None:
-            mask = arrays.flags("mask", mask)
-            arrays.check_shape("mask", mask, axes)
+        mask = arrays.mask(mask, axes)
         return _push(self, stack, _conform_frame(obs, stack, axes), reset, mask)
 
 

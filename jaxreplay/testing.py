@@ -13,8 +13,7 @@ import jax
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.core.validate import is_flashbax_state
-from jaxreplay.storage.read import large_arrays
-from jaxreplay.storage.store import Buffer, Pool, Ring
+from jaxreplay.storage.store import Store
 from jaxreplay.xla.versions import shape_and_dtype, used_arguments
 
 __all__ = ["assert_in_place"]
@@ -120,7 +119,7 @@ def assert_in_place(
     compiled = lowered.compile()
     used = used_arguments(compiled)
     watched = [number for number, info in enumerate(used) if id(info) in names]
-    copies = find_copies(compiled.as_text(), watched)
+    copies = _find_copies(compiled.as_text(), watched)
     if not copies:
         return
 
@@ -157,8 +156,8 @@ def _large_arrays(node: Any) -> dict[str, PyTree]:
 
     The dict is empty unless `node` is a buffer, a ring, a pool or a flashbax buffer state.
     """
-    if isinstance(node, Buffer | Ring | Pool):
-        return large_arrays(node)
+    if isinstance(node, Store):
+        return node._large_arrays
     if not is_flashbax_state(node):
         return {}
     tree = getattr(node, "sum_tree_state", None)
@@ -231,7 +230,7 @@ class _Tracked(NamedTuple):
     rewritten_by: frozenset[str] = frozenset()
 
 
-def find_copies(text: str, parameters: Collection[int]) -> dict[int, set[str]]:
+def _find_copies(text: str, parameters: Collection[int]) -> dict[int, set[str]]:
     """Finds the input arrays that a compiled program copies in full.
 
     `text` is the program as `compiled.as_text()` prints it, and `parameters` has the positions of

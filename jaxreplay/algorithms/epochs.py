@@ -12,7 +12,6 @@ from jaxreplay.checks import arrays, pytrees, scalars
 from jaxreplay.core.samplers import Candidates
 from jaxreplay.core.split import Split, check_split
 from jaxreplay.records import Draw
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, compiled
 from jaxreplay.xla.indexing import take_alone
 from jaxreplay.xla.jitting import jit
@@ -110,7 +109,7 @@ def num_batches(
 def _num_batches(
     store: Store, split: Split | None, shape: Shape, axis_name: AxisName | None
 ) -> jax.Array:
-    shard_axis = Metadata(store).shard_axis(axis_name)
+    shard_axis = store._shard_axis(axis_name)
     rows = scalars.last_axis(shard_axis.own_shape(shape))
     return shard_axis.max(-(-Candidates(store, split).total // rows))
 
@@ -125,7 +124,7 @@ def _draw_epoch(
     shape: Shape,
     axis_name: AxisName | None,
 ) -> Draw:
-    shard_axis, candidates = Metadata(store).shard_axis(axis_name), Candidates(store, split)
+    shard_axis, candidates = store._shard_axis(axis_name), Candidates(store, split)
     key, shape = shard_axis.own_key(key), shard_axis.own_shape(shape)
     members, rows = math.prod(shape[:-1]), scalars.last_axis(shape)
     total, row, i = candidates.total, jnp.arange(rows, dtype=jnp.int32), i.astype(jnp.int32)

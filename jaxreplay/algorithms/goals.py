@@ -17,7 +17,6 @@ from jaxreplay.core.samplers import deal_rows
 from jaxreplay.core.validate import as_draw
 from jaxreplay.core.views import Horizon, check_horizon, read_sequences, read_transitions, sum_steps
 from jaxreplay.records import Batch, Draw, Index, Transition
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.read import Cursor
 from jaxreplay.storage.store import Buffer, check_store, compiled
 from jaxreplay.xla.indexing import select
@@ -115,7 +114,7 @@ def future(
     return _future(buffer, scalars.prng_key(key), as_draw(index).index, gamma, strategy)
 
 
-def choose_future(
+def _choose_future(
     buffer: Buffer, key: Key, index: Index, gamma: jax.Array | None, strategy: str
 ) -> Index:
     """Chooses, for each index, the same or a later step of its episode, to use as a goal.
@@ -123,7 +122,7 @@ def choose_future(
     This is `future` without the argument checks and the jit, so that `relabel` can call it inside
     its own jit.
     """
-    key = Metadata(buffer).shard_axis().own_key(set_apart(key, "future"))
+    key = buffer._shard_axis().own_key(set_apart(key, "future"))
     start = Cursor.at(buffer, index)
     later = remaining = start.remaining()
     if strategy != "final":
@@ -135,7 +134,7 @@ def choose_future(
 
 
 _future = compiled(index=Partition.BATCH, returns=Partition.BATCH, static=("strategy",))(
-    choose_future
+    _choose_future
 )
 
 
@@ -227,9 +226,9 @@ def _relabel(
     horizon: Horizon,
 ) -> Batch:
     shape, share = drawn.index.shape, share.astype(jnp.float32)
-    rows_key, goal_key = jax.random.split(Metadata(buffer).shard_axis().own_key(key))
+    rows_key, goal_key = jax.random.split(buffer._shard_axis().own_key(key))
     if goal is None:
-        goal = choose_future(buffer, goal_key, drawn.index, None, "uniform")
+        goal = _choose_future(buffer, goal_key, drawn.index, None, "uniform")
     reached = read_transitions(buffer, as_draw(goal), Horizon(most=1))
     window = read_sequences(buffer, drawn, horizon.most, 0, False)
     stored = Transition(**{name: getattr(window, name) for name in Transition.__dataclass_fields__})

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.core.samplers import Request, check_request, compiled_draw, deal_rows
+from jaxreplay.core.samplers import Request, compiled_draw, deal_rows
 from jaxreplay.core.views import (
     PER_SEQUENCE,
     Horizon,
@@ -20,7 +20,6 @@ from jaxreplay.core.views import (
     compiled_transitions,
 )
 from jaxreplay.records import Batch, Draw, Items, ItemSequence, Sequence
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store
 from jaxreplay.xla.indexing import select
 from jaxreplay.xla.jitting import jit
@@ -94,7 +93,7 @@ def sample_mixed(
     for buffer in buffers:
         check_store(buffer)
         horizons.append(check_horizon(buffer, n_step, max_n_step, gamma))
-        if Metadata(buffer).shard_axis().name is not None:
+        if buffer._shard_axis().name is not None:
             raise ValueError(
                 "sample_mixed cannot mix sharded buffers inside your own shard_map. Call it from "
                 "jax.jit, outside the shard_map."
@@ -109,7 +108,7 @@ def sample_mixed(
     if len(newest) != len(buffers):
         raise ValueError(f"newest has {len(newest)} entries, expected one for each buffer.")
     requests = [
-        check_request(buffer, shape, beta, uniform, normalize, count)
+        Request(beta, uniform, normalize, newest=count).checked(buffer, shape)
         for buffer, count in zip(buffers, newest, strict=True)
     ]
     checked = _check_shares(shares, len(buffers))

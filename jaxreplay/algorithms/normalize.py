@@ -113,9 +113,7 @@ class Normalizer(struct.PyTreeNode):
             2.0
         """
         batch, axes = self._check("batch", batch)
-        if mask is not None:
-            mask = arrays.flags("mask", mask)
-            arrays.check_shape("mask", mask, axes)
+        mask = arrays.mask(mask, axes)
         return cast(Self, _update(self, batch, mask, axes.shape, axis_name))
 
     def merge(self, other: Self) -> Self:

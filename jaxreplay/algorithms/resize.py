@@ -18,11 +18,9 @@ from jaxreplay.checks.scalars import is_key, keys_from_data
 from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.core.create import check_capacity, init, init_ring
 from jaxreplay.core.size import stats
-from jaxreplay.options import Prioritized
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.observations import USUAL_EPISODE_LENGTH, readable_slots_for
 from jaxreplay.storage.packing import encode
-from jaxreplay.storage.read import Cursor, check_scannable, scan
+from jaxreplay.storage.read import BufferCursor, Cursor, check_scannable, scan
 from jaxreplay.storage.slots import Slots, Streams
 from jaxreplay.storage.store import AnyStore, Buffer, Pool, Store, compiled
 from jaxreplay.storage.write import append
@@ -97,46 +95,39 @@ def resize(
             "the capacity that you gave to init_pool."
         )
     check_scannable("resize", buffer)
-    if min_episode_length is not None and not isinstance(buffer, Buffer):
+    if min_episode_length is not None and not buffer._has_episodes:
         raise ValueError("A ring has no episodes, so resize takes no min_episode_length for it.")
     capacity = buffer.capacity if capacity is None else capacity
     num_envs = buffer.num_envs if num_envs is None else num_envs
     num_envs, capacity_per_env = check_capacity(capacity, num_envs)
-    sizes, metadata = np.asarray(stats(buffer).sizes, np.int64).reshape(-1), Metadata(buffer)
-    envs = num_envs or 1
-    same_envs = envs == len(sizes)
-    options: dict[str, Any] = {
-        "num_envs": num_envs,
-        "priority": Prioritized() if metadata.prioritized else None,  # `transfer` sets its values
-        "starts": metadata.starts,
-        "device": device_of(buffer) if device is None else device,
-    }
-    first_steps = np.zeros(envs, np.int64)
+    sizes, envs = np.asarray(stats(buffer).sizes, np.int64).reshape(-1), num_envs or 1
+    same_envs, first_steps = envs == len(sizes), np.zeros(envs, np.int64)
+    options = buffer._options | {"capacity": capacity, "num_envs": num_envs}
+    options["device"] = _device_of(buffer) if device is None else device
     if isinstance(buffer, Buffer):
-        steps = step_numbers(buffer)
+        steps = _step_numbers(buffer)
         plan = plan_episodes(sizes, steps, envs, capacity_per_env)
         first_steps[:] = [steps[own[0].start] if own else 0 for own in plan]
         # A reader of datasets leaves a buffer exactly full, with room for just its own episodes.
         is_dataset = sizes.sum() == buffer.capacity and not stats(buffer).overwritten
         if min_episode_length is None and not (is_dataset and capacity > buffer.capacity):
-            min_episode_length = _min_episode_length_for(metadata, plan, capacity_per_env)
-        options |= {"frame_stack": metadata.frame_stack, "differentiable": metadata.differentiable}
-        new: Any = init(metadata.spec, capacity, min_episode_length=min_episode_length, **options)
+            min_episode_length = _min_episode_length_for(buffer, plan, capacity_per_env)
+        new: Any = init(buffer._spec, **options | {"min_episode_length": min_episode_length})
     else:
-        plan = plan_items(sizes, envs, capacity_per_env, metadata.starts is not None)
-        new = init_ring(metadata.spec, capacity, **options)
+        plan = plan_items(sizes, envs, capacity_per_env, buffer._starts is not None)
+        new = init_ring(buffer._spec, **options)
     positions, closes = lay_out(plan)
-    return transfer(buffer, new, positions, closes & (not same_envs), first_steps, same_envs)
+    return _transfer(buffer, new, positions, closes & (not same_envs), first_steps, same_envs)
 
 
-def _min_episode_length_for(old: Metadata, plan: Plan, capacity_per_env: int) -> int:
+def _min_episode_length_for(old: Buffer, plan: Plan, capacity_per_env: int) -> int:
     """Returns the old `min_episode_length`, lowered until the pieces' observations fit."""
 
     def slots(min_episode_length: int) -> int:
-        return readable_slots_for(old.capacity_per_env, min_episode_length)
+        return readable_slots_for(old._capacity_per_env, min_episode_length)
 
     # A buffer does not record the value, and in a small buffer several values give the same shapes.
-    length = old.min_episode_length
+    length = old._min_episode_length
     if length > 1 and slots(length) == slots(USUAL_EPISODE_LENGTH):
         length = USUAL_EPISODE_LENGTH
     # A piece needs one observation for each step, and a final one. `init` allocates
@@ -154,7 +145,7 @@ def _min_episode_length_for(old: Metadata, plan: Plan, capacity_per_env: int) ->
 # episodes whose start is gone, the exact priorities, and the numbers that validation splits use.
 
 
-def device_of(store: Store) -> Any:
+def _device_of(store: Store) -> Any:
     """Returns the `device` argument with which `init` would put a buffer where `store` is."""
     sizes = store._streams.size
     if store._shards is not None:
@@ -163,15 +154,15 @@ def device_of(store: Store) -> Any:
     return next(iter(sizes.devices())) if is_pinned(sizes) and len(sizes.devices()) == 1 else None
 
 
-def step_numbers(buffer: Buffer) -> Integers:
+def _step_numbers(buffer: Buffer) -> Integers:
     """Returns every transition's step number, by environment and then from oldest to newest."""
     steps = np.zeros(np.asarray(buffer._streams.size).sum(dtype=np.int64), np.int64)
-    for positions, chunk in scan(buffer, Cursor.step):
+    for positions, chunk in scan(buffer, BufferCursor.step):
         steps[positions] = chunk
     return steps
 
 
-def transfer(
+def _transfer(
     old: Any,
     new: Any,
     positions: Integers,
@@ -190,21 +181,21 @@ def transfer(
         first_steps: `[num_envs]`, the step number of each environment's first transition.
         same_envs: Whether each environment gets the newest transitions of the same environment.
     """
-    spec = Metadata(old).spec
+    spec = old._spec
     new = _prepare(old, new, (positions >= 0).sum(0), first_steps, same_envs)
-    if isinstance(old, Buffer) and first_steps.any():
-        stack = Metadata(old).frame_stack
+    if first_steps.any():
+        stack = old._frame_stack
         firsts = np.where(first_steps > 0, positions[0], -1)
         history = _gather(old, _read_history, [spec.obs] * (stack.size if stack else 1), firsts)
         new = _write_history(new, history, first_steps.astype(np.int32), donate=True)
     rows = rows_per_chunk(size_of(spec))
-    length = max(min(rows // positions.shape[1], Metadata(new).capacity_per_env), 1)
+    length = max(min(rows // positions.shape[1], new._capacity_per_env), 1)
     for start in range(0, len(positions), length):
         # Padding gives the last chunk the shape of the others, so that it needs no compiling.
         padding = (0, max(start + length - len(positions), 0)), (0, 0)
         chunk = np.pad(positions[start : start + length], padding, constant_values=-1)
         steps, priority, cut = _gather(old, _read_steps, spec, chunk)
-        if isinstance(old, Buffer):
+        if cut is not None:
             goes_on = ~(steps.terminated | steps.truncated)
             cut |= np.pad(closes[start : start + length], padding) & goes_on
             steps = steps.replace(truncated=steps.truncated | cut)
@@ -271,7 +262,7 @@ def _with_priority_settings(store: Any, **settings: Any) -> Any:
 
 
 def _gather(
-    store: Store, read: Callable[[Cursor], PyTree], spec: PyTree, positions: Integers
+    store: Store, read: Callable[[Any], PyTree], spec: PyTree, positions: Integers
 ) -> PyTree:
     """Returns what `read` gives at `positions`, as NumPy arrays. A -1 gets arbitrary values."""
     wanted = np.unique(positions[positions >= 0])
@@ -285,11 +276,11 @@ def _read_steps(at: Cursor) -> tuple[PyTree, jax.Array | None, jax.Array | None]
     """Returns the transitions as they were added, their `priority ** alpha`, and `Header.cut`."""
     priorities, slot = at._store._priorities, jnp.where(at.valid, at._slot, 0)
     priority = priorities and priorities.scaled_priorities(at._env, slot)
-    cut = at.header().cut if isinstance(at._store, Buffer) else None
+    cut = at.header().cut if isinstance(at, BufferCursor) else None
     return _without_keys(at.as_added()), priority, cut
 
 
-def _read_history(at: Cursor) -> PyTree:
+def _read_history(at: BufferCursor) -> PyTree:
     """Returns the frames of each transition's stack along axis 1, ending with its own `obs`."""
     observations, header = at._store._observations, at.header()
     size = observations.frame_stack.size if observations.frame_stack else 1
@@ -320,7 +311,7 @@ def _write_history(buffer: Buffer, history: PyTree, steps: jax.Array) -> Buffer:
 @compiled(written=Partition.ENVS_AFTER_TIME, returns=Partition.ENVS)
 def _write_steps(store: Any, written: tuple[Any, ...]) -> Any:
     """Appends steps. `written` has the arguments of `append`, always with an environment axis."""
-    arguments = _with_keys(written[0], Metadata(store).spec), *written[1:]
+    arguments = _with_keys(written[0], store._spec), *written[1:]
     if store.num_envs is None:
         arguments = jax.tree.map(lambda leaf: leaf[:, 0], arguments)
     return append(store, *arguments)

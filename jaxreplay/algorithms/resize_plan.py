@@ -40,7 +40,7 @@ def plan_episodes(sizes: Integers, steps: Integers, num_envs: int, capacity_per_
         find_pieces(sizes, newest_counts(sizes, total), steps), num_envs, capacity_per_env
     )
     if found is None and total < sizes.sum():
-        found = spread(newest_pieces(pieces, total), num_envs, capacity_per_env)
+        found = spread(_newest_pieces(pieces, total), num_envs, capacity_per_env)
     if found is not None:
         return found
     envs = max(num_envs, sum(piece.headless for piece in pieces))
@@ -135,7 +135,7 @@ def find_pieces(sizes: Integers, counts: Integers, steps: Integers) -> list[Piec
     return pieces
 
 
-def newest_pieces(pieces: list[Piece], total: int) -> list[Piece]:
+def _newest_pieces(pieces: list[Piece], total: int) -> list[Piece]:
     """Returns the newest episodes, with `total` transitions. Only the oldest is shortened."""
     kept = []
     for piece in sorted(pieces, key=lambda x: x.age):

@@ -24,9 +24,7 @@ from jaxreplay.core.pool import init_pool
 from jaxreplay.options import FrameStack, Prioritized, Starts, settings_of
 from jaxreplay.records import Transition
 from jaxreplay.storage.eviction import rule_named
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Ranked
-from jaxreplay.storage.store import Buffer, Pool, Ring
+from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 from jaxreplay.xla.sharding import Partition
 
 Saved: TypeAlias = Buffer | Ring | Pool | Normalizer
@@ -54,13 +52,13 @@ def per_env_array(value: Saved) -> jax.Array:
     - For a buffer or ring, it has one entry per environment.
     - For a normalizer, it has one entry per vmapped copy.
     """
-    return value.count if isinstance(value, Normalizer) else Ranked(value, drawable=False).sizes
+    return value.count if isinstance(value, Normalizer) else value._streams.size
 
 
 def spec_of(value: Saved) -> PyTree:
     """Returns the shapes and dtypes of the example that `value` was created with."""
     if not isinstance(value, Normalizer):
-        return Metadata(value).spec
+        return value._spec
     dims = value.count.ndim
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[dims:], x.dtype), value.mean)
 
@@ -72,9 +70,9 @@ def sharding_of(value: Any) -> NamedSharding | None:
     works for a result of `jax.eval_shape`, whose leaves have no sharding. The result is None for a
     vmapped buffer, and for anything that is not a buffer or ring.
     """
-    if not isinstance(value, Buffer | Ring) or (metadata := Metadata(value)).vmapped_shape:
+    if not isinstance(value, Store) or value._vmapped_shape or not value._shards:
         return None
-    return metadata.shards.sharding(Partition.ENVS) if metadata.shards else None
+    return value._shards.sharding(Partition.ENVS)
 
 
 def check_saveable(name: str, value: Any) -> None:
@@ -99,40 +97,20 @@ def describe(name: str, value: Any) -> Json:
     """
     check_saveable(name, value)
     example = encode_spec(spec_of(value))
+    kind, stack = type(value).__name__.lower(), per_env_array(value).shape
     if isinstance(value, Normalizer):
-        return {
-            "kind": "normalizer",
-            "stack": [*value.count.shape],
-            "options": {},
-            "example": example,
-        }
-    metadata, kind = Metadata(value), type(value).__name__.lower()
-    options: Json = {
-        "capacity": value.capacity,
-        "num_envs": value.num_envs,
-        "prioritized": metadata.prioritized,
-    }
-    if isinstance(value, Buffer):
-        stack = metadata.frame_stack
-        options |= {
-            "min_episode_length": metadata.min_episode_length,
-            "frame_stack": stack and {**vars(stack), "leaves": stack.leaves and [*stack.leaves]},
-            "starts": metadata.starts and settings_of(metadata.starts),
-        }
-    elif isinstance(value, Pool):
-        del options["num_envs"]
-        options["evict"] = type(metadata.rule).__name__
-    elif metadata.starts:
-        options["starts"] = settings_of(metadata.starts)
-    description = {
-        "kind": kind,
-        "stack": [*metadata.vmapped_shape],
-        "options": options,
-        "example": example,
-    }
-    # `differentiable` does not affect the saved data. It is kept outside `options` so that an older
-    # release, which would raise on an unknown option, can still load the checkpoint.
-    return description | {"differentiable": True} if metadata.differentiable else description
+        return {"kind": "normalizer", "stack": [*stack], "options": {}, "example": example}
+    options = value._options
+    options["prioritized"] = options.pop("priority") is not None
+    if frames := options.get("frame_stack"):
+        options["frame_stack"] = {**vars(frames), "leaves": frames.leaves and [*frames.leaves]}
+    if starts := options.get("starts"):
+        options["starts"] = settings_of(starts)
+    if rule := options.get("evict"):
+        options["evict"] = type(rule).__name__
+    # `differentiable` does not affect the saved data, so it is not among the options to compare.
+    more = {"differentiable": True} if options.pop("differentiable", False) else {}
+    return {"kind": kind, "stack": [*stack[:-1]], "options": options, "example": example, **more}
 
 
 def check_matches_like(saved: Json, like: Json) -> None:
@@ -143,7 +121,7 @@ def check_matches_like(saved: Json, like: Json) -> None:
     """
     in_checkpoint, in_like = (
         {"the kind": each["kind"], "the vmapped shape": tuple(each["stack"]), **each["options"]}
-        | dict(outline(each["example"], "example"))
+        | dict(_outline(each["example"], "example"))
         for each in (saved, like)
     )
     # With a smaller `min_episode_length`, `like` has room for all the saved observations.
@@ -256,7 +234,7 @@ def decode_spec(node: Json, classes_as_dicts: bool = False) -> PyTree:
     return _MAPPINGS.get(name, dict)(children)
 
 
-def outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
+def _outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
     """Yields a path and a short description for each node of a pytree in `encode`'s JSON form.
 
     An example is `("example/obs", "float32 of shape (4,)")`. `load` compares these pairs to find
@@ -269,7 +247,7 @@ def outline(node: Json, path: str) -> Iterator[tuple[str, str]]:
         yield path, f"{node.get('impl', node['dtype'])} of shape {tuple(node['shape'])}"
     else:
         for key, child in node["children"]:
-            yield from outline(child, f"{path}/{key}")
+            yield from _outline(child, f"{path}/{key}")
         yield path, f"a {node['type']} of {[key for key, _ in node['children']]}"
 
 

@@ -1,6 +1,6 @@
-"""Turns a path or URL into the place that holds a checkpoint's files, and saves there atomically.
+"""The folder or the cloud bucket that holds a checkpoint's files, and how a save there is atomic.
 
-A place contains a data folder and a *manifest*, which is a JSON file that lists the files in use. A
+Either contains a data folder and a *manifest*, which is a JSON file that lists the files in use. A
 save adds new files to the data folder, and takes effect only when it replaces the manifest.
 """
 
@@ -16,7 +16,7 @@ import shutil
 import sys
 import time
 import urllib.request
-import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -64,15 +64,21 @@ class Backend(Protocol):
 class DataFolder:
     """A checkpoint's data folder, as one save or one load uses it."""
 
-    place: Backend
+    backend: Backend
     name: str
     save_id: str = ""  # Each new file has this in its name, so that no file is ever overwritten.
 
-    def read(self, file: str) -> bytes:
-        return self.place.read(f"{self.name}/{file}")
+    def read_checked(self, file: str, checksum: int) -> bytes:
+        try:
+            content = self.backend.read(f"{self.name}/{file}")
+        except FileNotFoundError:
+            raise ValueError(f"the checkpoint is damaged: {file} is missing.") from None
+        if zlib.crc32(content) != checksum:
+            raise ValueError(f"the checkpoint is damaged: {file} changed after it was written.")
+        return content
 
     def write(self, file: str, content: bytes) -> None:
-        self.place.write(f"{self.name}/{file}", content)
+        self.backend.write(f"{self.name}/{file}", content)
 
 
 def resolve(path: Any) -> Backend:
@@ -99,43 +105,39 @@ def resolve(path: Any) -> Backend:
     return Folder(Path(text).expanduser().resolve())
 
 
-def read_manifest(place: Backend) -> Json:
+def read_manifest(backend: Backend) -> Json:
     """Returns the checkpoint's JSON description, after checking its format version and checksum."""
     try:
-        text = place.read(manifest.NAME)
+        text = backend.read(manifest.NAME)
     except FileNotFoundError:
-        why = f"it has no {manifest.NAME}" if place.exists() else "it does not exist"
-        raise FileNotFoundError(f"{place} is not a jaxreplay checkpoint: {why}.") from None
+        why = f"it has no {manifest.NAME}" if backend.exists() else "it does not exist"
+        raise FileNotFoundError(f"{backend} is not a jaxreplay checkpoint: {why}.") from None
     return manifest.decode(text)
 
 
-def new_id() -> str:
-    return uuid.uuid4().hex[:16]
-
-
-def begin(place: Backend, save_id: str) -> tuple[DataFolder, Json]:
+def begin(backend: Backend, save_id: str) -> tuple[DataFolder, Json]:
     """Returns the data folder for a new save, and the manifest whose files the save may reuse.
 
     That manifest is empty if the earlier checkpoint is missing, damaged or of another format.
     """
     with contextlib.suppress(FileNotFoundError, ValueError):
-        if manifest.has_format_3(earlier := manifest.decode(place.read(manifest.NAME))):
-            return DataFolder(place, earlier["data"], save_id), earlier
-    return DataFolder(place, f"jaxreplay-data-{save_id}", save_id), {}
+        if manifest.has_format_3(earlier := manifest.decode(backend.read(manifest.NAME))):
+            return DataFolder(backend, earlier["data"], save_id), earlier
+    return DataFolder(backend, f"jaxreplay-data-{save_id}", save_id), {}
 
 
 def commit(data: DataFolder, contents: Json) -> None:
     """Finishes a save by replacing the manifest, after checking that all of its files are there."""
     contents = contents | {"data": data.name, "id": data.save_id}
-    found = data.place.sizes(data.name)
+    found = data.backend.sizes(data.name)
     for file, size in manifest.files(contents).items():
         if found.get(file) != size:
             raise OSError(
-                f"The save to {data.place} failed, because {file} is missing or incomplete. Any "
+                f"The save to {data.backend} failed, because {file} is missing or incomplete. Any "
                 f"earlier checkpoint is kept. Check that no other process deletes files there."
             )
     background.check_not_cancelled()
-    data.place.commit(manifest.encode(contents), data.name)
+    data.backend.commit(manifest.encode(contents), data.name)
 
 
 # Keeps a checkpoint's files in a folder on a file system.
@@ -181,9 +183,9 @@ class Folder:
         for folder in new_folders:
             _flush(folder.parent)
         if (self.path / _LOAD_LOCK).exists():
-            with locked(self.path / _LOAD_LOCK):
+            with _locked(self.path / _LOAD_LOCK):
                 pass  # This waits for a load that has paused the saves.
-        with locked(self.path / _LOCK):
+        with _locked(self.path / _LOCK):
             self._check_may_save()  # A later release may have saved while this save waited.
             self._remove_unused()
             try:
@@ -205,7 +207,7 @@ class Folder:
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError):  # Loading needs neither write permission nor locks.
                 if os.access(self.path, os.W_OK):
-                    held.enter_context(locked(self.path / _LOAD_LOCK))
+                    held.enter_context(_locked(self.path / _LOAD_LOCK))
             yield
 
     def _remove_unused(self) -> None:
@@ -261,7 +263,7 @@ def _flush(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(file: Path) -> Iterator[None]:
+def _locked(file: Path) -> Iterator[None]:
     """Holds a lock on `file`. The operating system releases the lock if the process dies."""
     lock, due = filelock.FileLock(file), time.monotonic() + PATIENCE
     while not acquire(lock, file, min(PATIENCE, 1)):

@@ -82,7 +82,7 @@ def submit(address: str, save: Save) -> Future[None]:
     Each unfinished save holds a copy of a buffer. So that copies do not pile up, a `skippable` save
     that has not started yet gives its place to the next save, and the two share one future.
     """
-    return off_main_thread(functools.partial(_submit, address, save))
+    return _off_main_thread(functools.partial(_submit, address, save))
 
 
 def complete(save: Save, start: Callable[[], object]) -> None:
@@ -106,10 +106,10 @@ def wait_for(address: str, at_most: int = 0) -> None:
     """Waits until no more than `at_most` saves to `address` are unfinished."""
     saves = _pending.get(address, [])
     for save in saves[: max(len(saves) - at_most, 0)]:
-        off_main_thread(save.finished.wait)
+        _off_main_thread(save.finished.wait)
 
 
-def off_main_thread(function: Callable[[], T]) -> T:
+def _off_main_thread(function: Callable[[], T]) -> T:
     """Returns `function()`, which no signal handler can interrupt."""
     if threading.current_thread() is not threading.main_thread() or _is_exiting():
         return function()

@@ -6,7 +6,8 @@ loaded on any platform. docs/checkpoints.md describes them.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +15,18 @@ import numpy as np
 
 from jaxreplay.algorithms.normalize import Normalizer, Precise
 from jaxreplay.aliases import PyTree
+from jaxreplay.checkpoints.compression import Table
 from jaxreplay.checks.scalars import INT32_MAX, is_key, keys_from_data
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.counters import EVENTS, Counts
+from jaxreplay.storage.counters import EVENTS, Counts, join_halves, split_halves
 from jaxreplay.storage.headers import MAX_STEP, Header
+from jaxreplay.storage.observations import FIRST_SLOT
 from jaxreplay.storage.packing import Flat, Stacked
 from jaxreplay.storage.slots import Slots, Streams
-from jaxreplay.storage.store import Buffer, Pool, Ring, Store
+from jaxreplay.storage.store import Buffer, Pool, Store
 from jaxreplay.xla.indexing import put, wrap_backward, wrap_forward
 from jaxreplay.xla.jitting import jit
 from jaxreplay.xla.sharding import placed_like
-
-Table: TypeAlias = dict[str, Any]  # maps a column's name to an array with one entry for each row
-
-FIRST_SLOT = 1  # the array position at which a new buffer stores its first observation
 
 # A checkpoint stores four arrays for each array of an observation, named "mean_0",
 # "mean_residual_0" and so on. A residual is the rounding error of the mean or variance. The names
@@ -81,7 +80,7 @@ def side_by_side(store: Any) -> Any:
     return joined
 
 
-def to_columns(**trees: PyTree) -> Table:
+def _to_columns(**trees: PyTree) -> Table:
     """Flattens pytrees into a dict of arrays, to be saved as the columns of a table.
 
     For example, `action=(a, b)` gives `{"action_0": a, "action_1": b}`. A PRNG key is converted to
@@ -94,8 +93,8 @@ def to_columns(**trees: PyTree) -> Table:
     }
 
 
-def from_columns(columns: Table, name: str, spec: PyTree) -> PyTree:
-    """Rebuilds the pytree that `to_columns` stored under `name`, in the structure of `spec`."""
+def _from_columns(columns: Table, name: str, spec: PyTree) -> PyTree:
+    """Rebuilds the pytree that `_to_columns` stored under `name`, in the structure of `spec`."""
 
     def leaf(number: int, like: Any) -> Any:
         column = columns[f"{name}_{number}"]
@@ -124,7 +123,7 @@ def export_streams(store: Store) -> Table:
     def position(streams: Streams) -> np.ndarray:
         return flat(streams.lap).astype(np.int64) * streams.capacity_per_env + flat(streams.tail)
 
-    counts = flat(store._counts.high).astype(np.uint64) << np.uint64(32) | flat(store._counts.low)
+    counts = join_halves(flat(store._counts.high), flat(store._counts.low))
     columns = {"size": flat(store._streams.size), "position": position(store._streams)}
     columns |= dict(zip(EVENTS, counts.T, strict=True))
     if (priorities := store._priorities) is not None:
@@ -134,8 +133,7 @@ def export_streams(store: Store) -> Table:
         columns["starts"], columns["phase"] = flat(starts.streams.size), flat(starts.phase)
         columns["starts_position"] = position(starts.streams)
     if isinstance(store, Pool):
-        high, low = store._streams.seen_high, store._streams.seen_low
-        columns["seen"] = flat(high).astype(np.uint64) << np.uint64(32) | flat(low)
+        columns["seen"] = join_halves(flat(store._streams.seen_high), flat(store._streams.seen_low))
     if isinstance(store, Buffer):
         columns["episode_steps"] = flat(store._episode_steps)
         first, count = map(np.asarray, _stored_observations(store))
@@ -149,7 +147,7 @@ def table_extents(store: Store, streams: Table) -> dict[str, Extent]:
     `streams` is a result of `export_streams`. The tables are listed in the order in which they must
     be imported.
     """
-    capacity, extents = store._streams.capacity_per_env, {}
+    capacity, extents = store._capacity_per_env, {}
     extents["items"] = Extent(streams["position"] % capacity, streams["size"], capacity)
     if store._priorities is not None:
         extents["priorities"] = extents["items"]
@@ -159,8 +157,7 @@ def table_extents(store: Store, streams: Table) -> dict[str, Extent]:
         slots = store._starts.streams.capacity_per_env
         extents["starts"] = Extent(streams["starts_position"] % slots, streams["starts"], slots)
     if isinstance(store, Buffer):
-        sizes = streams["observations"]
-        first = streams.get("first_observation", np.full_like(sizes, FIRST_SLOT))
+        first, sizes = streams["first_observation"], streams["observations"]
         extents["observations"] = Extent(first.astype(np.int64), sizes, store._observations.slots)
     return extents
 
@@ -181,7 +178,7 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
     if table == "observations":
         frames = store._observations.frames
         slot = wrap_forward(_first_observation(store)[env], rank, frames.slots)
-        return to_columns(obs=frames.read(env, slot))
+        return _to_columns(obs=frames.read(env, slot))
 
     slot = streams.slot_at(env, rank)
     if table == "priorities":
@@ -190,14 +187,20 @@ def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Tabl
         return {"score": store._scores.get(env, slot)}
     if isinstance(store, Pool):
         writes = store._streams.writes.read(env, slot)
-        return to_columns(item=store._items.read(env, slot)) | {"writes": writes}
-    if isinstance(store, Ring):
-        return to_columns(item=store._items.read(env, slot))
+        return _to_columns(item=store._items.read(env, slot)) | {"writes": writes}
+    if not store._has_episodes:
+        return _to_columns(item=store._items.read(env, slot))
     read = store._rows.read(env, slot)
     fields = read._replace(step=read.signed_step, cut=None)._asdict()
     header = {name: field for name, field in fields.items() if field is not None}
     action, extras = store._action.read(env, slot), store._extras.read(env, slot)
-    return header | to_columns(action=action, extras=extras)
+    return header | _to_columns(action=action, extras=extras)
+
+
+def columns_of(store: Any, table: str) -> Table:
+    """Returns the shapes and dtypes of one row of a table."""
+    one = np.zeros(1, np.int32)
+    return jax.eval_shape(functools.partial(export_rows, table=table), store, one, one)
 
 
 def _first_observation(buffer: Buffer) -> jax.Array:
@@ -236,10 +239,10 @@ def import_streams(store: Any, columns: Table) -> Any:
         lap, tail = np.divmod(position, empty.capacity_per_env)
         return _set(empty, tail=tail, lap=lap, size=size)
 
-    counts: Any = np.stack([columns[event] for event in EVENTS], -1)
+    high, low = split_halves(np.stack([columns[event] for event in EVENTS], -1))
     store = store.replace(
         _streams=streams(store._streams, columns["position"], columns["size"]),
-        _counts=placed_like(store._counts, Counts(counts % 2**32, counts // 2**32)),
+        _counts=placed_like(store._counts, Counts(low, high)),
     )
     if store._priorities is not None:
         options = np.stack([columns[name] for name in ("alpha", "epsilon", "floor")], -1)
@@ -249,11 +252,11 @@ def import_streams(store: Any, columns: Table) -> Any:
         queue = streams(starts.streams, columns["starts_position"], columns["starts"])
         store = store.replace(_starts=_set(starts, phase=columns["phase"]).replace(streams=queue))
     if isinstance(store, Pool):
-        high, low = np.divmod(columns["seen"], np.uint64(2**32))
+        high, low = split_halves(columns["seen"])
         store = store.replace(_streams=_set(store._streams, seen_high=high, seen_low=low))
     if isinstance(store, Buffer):
-        first = columns.get("first_observation", FIRST_SLOT)  # formats 1 and 2 lack this column
-        newest = (np.int64(first) + columns["observations"] - 1) % store._observations.slots
+        end = columns["first_observation"].astype(np.int64) + columns["observations"]
+        newest = (end - 1) % store._observations.slots
         store = store.replace(_observations=_set(store._observations, newest_slot=newest))
         store = _set(store, _episode_steps=columns["episode_steps"])
     return store
@@ -281,20 +284,15 @@ def _set(part: Any, **fields: Any) -> Any:
 
 def _items(store: Any, at: Slots, columns: Table) -> Any:
     def filled(part: Columns, name: str) -> Columns:
-        return part.write(at, from_columns(columns, name, part.spec))
+        return part.write(at, _from_columns(columns, name, part.spec))
 
-    if "mass" in columns:  # Formats 1 and 2 keep the priorities in this table.
-        store = _priorities(store, at, columns)
     if isinstance(store, Pool):
         writes = store._streams.writes.write(at, columns["writes"])
         store = store.replace(_streams=store._streams.replace(writes=writes))
-    if not isinstance(store, Buffer):
+    if not store._has_episodes:
         return store.replace(_items=filled(store._items, "item"))
     fields: dict[str, Any] = {name: columns.get(name) for name in Header._fields}
     fields |= {"step": columns["step"] & MAX_STEP, "cut": columns["step"] < 0}
-    if "observation" in columns:  # Formats 1 and 2 count from the oldest observation.
-        slots = store._observations.slots
-        fields["obs_slot"] = wrap_forward(columns["observation"], FIRST_SLOT, slots)
     return store.replace(
         _rows=store._rows.write(at, Header(**fields)),
         _action=filled(store._action, "action"),
@@ -318,7 +316,7 @@ def _scores(pool: Any, at: Slots, columns: Table) -> Any:
 
 def _observations(buffer: Buffer, at: Slots, columns: Table) -> Buffer:
     observations = buffer._observations
-    frames = observations.frames.write(at, from_columns(columns, "obs", observations.frames.spec))
+    frames = observations.frames.write(at, _from_columns(columns, "obs", observations.frames.spec))
     newest = frames.read(buffer._streams.envs, observations.newest_slot)
     return buffer.replace(_observations=observations.replace(frames=frames, newest=newest))
 

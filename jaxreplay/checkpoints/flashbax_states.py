@@ -3,7 +3,6 @@
 An array is written a slice at a time, so that memory never holds a second copy of it.
 """
 
-import hashlib
 from typing import Any
 
 import jax
@@ -14,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxreplay.aliases import PyTree
 from jaxreplay.checkpoints.arguments import Json, decode_spec, encode_spec
 from jaxreplay.checkpoints.backends import DataFolder
-from jaxreplay.checkpoints.compression import as_bytes, is_intact, read_part, write_part
-from jaxreplay.checkpoints.tables import DISAGREES, part_bytes
-from jaxreplay.checks.arrays import describe as spec_of, size_of
+from jaxreplay.checkpoints.compression import read_part
+from jaxreplay.checkpoints.tables import DISAGREES
+from jaxreplay.checks.arrays import describe as spec_of
 from jaxreplay.checks.scalars import is_key, keys_from_data
 from jaxreplay.compat.flashbax import _state
 from jaxreplay.compat.flashbax._counts import COUNTS, first_counts
@@ -54,16 +53,6 @@ def describe(state: Any) -> Json:
         description["options"] = {"capacity": state.sum_tree_state.capacity}
         description["windows"] = known_windows(state.sum_tree_state)
     return description
-
-
-def write(data: DataFolder, arrays: PyTree, earlier: Json) -> list[list[Json]]:
-    """Saves the result of `arrays_of` in the folder `data`, reusing the files of `earlier`.
-
-    Returns, for each array, the JSON records of its files. `read` needs them to load the array.
-    """
-    leaves = jax.tree.leaves(arrays)
-    old = {part["name"]: part for array in earlier.get("arrays", []) for part in array}
-    return [_write_array(data, f"array-{number}", leaf, old) for number, leaf in enumerate(leaves)]
 
 
 def read(data: DataFolder, saved: Json, like: Any, device: Any) -> Any:
@@ -130,33 +119,6 @@ def _shardings(spec: PyTree, device: Any, is_stack: bool) -> list[Any]:
     return [device if path[0].key == "experience" else repeated for path in paths]
 
 
-def _write_array(data: DataFolder, name: str, leaf: Any, old: dict[str, Json]) -> list[Json]:
-    """Saves one array as several slices along its longest axis, to limit the memory that is used.
-
-    Returns a JSON record of each slice's files, which `_read_array` needs to load the array.
-    `old` has the earlier checkpoint's records by name. A slice that is unchanged keeps its file.
-    """
-    if not hasattr(leaf, "dtype"):
-        leaf = jnp.asarray(leaf)
-    leaf = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
-    dtype, leaf = jax.dtypes.canonicalize_dtype(leaf.dtype), leaf if leaf.ndim else leaf[None]
-    axis = _longest_axis(leaf.shape)
-    written: list[Json] = []
-    length = leaf.shape[axis]
-    part_length = max(part_bytes(size_of(leaf)) * length // max(size_of(leaf), 1), 1)
-    for start in range(0, length, part_length):
-        values = np.asarray(
-            leaf[(slice(None),) * axis + (slice(start, start + part_length),)], dtype
-        )
-        digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
-        digest.update(as_bytes(values).data)
-        part = old.get(part_name := f"{name}-{len(written)}", {})
-        if part.get("sha256") != digest.hexdigest() or not is_intact(data, part):
-            part = write_part(data, part_name, {"values": values})
-        written.append(part | {"sha256": digest.hexdigest()})
-    return written
-
-
 def _read_array(data: DataFolder, spec: Any, entries: list[Json], sharding: Any) -> jax.Array:
     """Loads an array that was saved as several slices along its longest axis.
 
@@ -167,7 +129,7 @@ def _read_array(data: DataFolder, spec: Any, entries: list[Json], sharding: Any)
         words = _read_array(data, jax.eval_shape(jax.random.key_data, spec), entries, sharding)
         return keys_from_data(words, spec.dtype)
     shape = spec.shape or (1,)
-    axis, start = _longest_axis(shape), 0
+    axis, start = shape.index(max(shape)), 0
     array = jnp.zeros(shape, spec.dtype, device=sharding)
     for entry in entries:
         values = read_part(data, entry)["values"]
@@ -186,7 +148,3 @@ def _read_array(data: DataFolder, spec: Any, entries: list[Json], sharding: Any)
 @jit("axis", donate=True)
 def _with_part(array: jax.Array, values: jax.Array, start: jax.Array, axis: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(array, values, start, axis)
-
-
-def _longest_axis(shape: tuple[int, ...]) -> int:
-    return shape.index(max(shape))

@@ -15,13 +15,16 @@ therefore share one file, called a *part*. The table's *block list* says where e
 import collections
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from typing import NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay import chunks
+from jaxreplay.aliases import PyTree
 from jaxreplay.checkpoints import background
 from jaxreplay.checkpoints.arguments import Json
 from jaxreplay.checkpoints.backends import DataFolder
@@ -33,7 +36,9 @@ from jaxreplay.checkpoints.compression import (
     read_part,
     write_part,
 )
-from jaxreplay.checkpoints.export import Extent
+from jaxreplay.checkpoints.export import Extent, columns_of, export_rows
+from jaxreplay.checks.arrays import size_of
+from jaxreplay.checks.scalars import is_key
 
 _BLOCKS_PER_ENV = 256
 _SMALLEST_BLOCK_BYTES = 4096  # This keeps the block list below 1% of the table's size.
@@ -41,14 +46,28 @@ _DIGEST_BYTES = 16
 _HASHING_THREADS = 2
 
 
-class TableReader(NamedTuple):
-    """One table of a buffer or ring that is being saved."""
+class TableReader:
+    """Reads one table of a store that is being saved, a part at a time.
 
-    extent: Extent
-    row_bytes: int
-    rows_per_part: int
-    # Takes arrays `env` and `rank`, and returns the `rank[i]`-th oldest row of each `env[i]`.
-    read: Callable[[np.ndarray, np.ndarray], Table]
+    `like` has the shapes of the store that the checkpoint describes, if that is another one.
+    """
+
+    def __init__(self, store: Any, table: str, extent: Extent, like: Any = None) -> None:
+        self.extent, self._export = extent, functools.partial(export_rows, store, table=table)
+        self.row_bytes = max(size_of(columns_of(like or store, table)), 1)
+        capacity = extent.slots * len(extent.sizes)
+        # Exporting a row takes the row's own memory, plus 32 bytes for the indices that gather it.
+        most = min(chunks.MAX_BYTES // (self.row_bytes + 32), capacity)
+        self.rows_per_part = max(
+            min(_part_bytes(capacity * self.row_bytes) // self.row_bytes, most), 1
+        )
+
+    def read(self, env: np.ndarray, rank: np.ndarray) -> Table:
+        """Returns the `rank[i]`-th oldest row of each `env[i]`."""
+        # Every call has the same length, so only the first save compiles anything.
+        padding = 0, self.rows_per_part - len(env)
+        rows = self._export(*(np.pad(x.astype(np.int32), padding) for x in (env, rank)))
+        return {key: np.asarray(column)[: len(env)] for key, column in rows.items()}
 
 
 def write_table(
@@ -106,6 +125,17 @@ def write_table(
     blocks |= {"digest": np.concatenate(digests), "part": part, "offset": offset}
     columns = {k: x if k == "digest" else x.astype(np.int32) for k, x in blocks.items()}
     return [records[number] for number in kept], write_part(data, f"{name}-blocks", columns)
+
+
+def write_arrays(data: DataFolder, arrays: PyTree, earlier: Json) -> list[list[Json]]:
+    """Saves the plain arrays of a flashbax state, and returns the records of each array's parts.
+
+    A part is a slice along the array's longest axis. It keeps its file from the checkpoint
+    `earlier` if it has not changed.
+    """
+    old = {part["name"]: part for array in earlier.get("arrays", []) for part in array}
+    leaves = enumerate(jax.tree.leaves(arrays))
+    return [_write_array(data, f"array-{number}", leaf, old) for number, leaf in leaves]
 
 
 def locate_blocks(blocks: Table, count: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -218,3 +248,30 @@ def _starts(counts: np.ndarray) -> np.ndarray:
 def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Joins ranges of integers. For example, firsts `[5, 0]` and counts `[2, 1]` give `5, 6, 0`."""
     return np.repeat(firsts - _starts(counts), counts) + np.arange(counts.sum())
+
+
+def _write_array(data: DataFolder, name: str, leaf: Any, old: dict[str, Json]) -> list[Json]:
+    if not hasattr(leaf, "dtype"):
+        leaf = jnp.asarray(leaf)
+    leaf = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+    dtype, leaf = jax.dtypes.canonicalize_dtype(leaf.dtype), leaf if leaf.ndim else leaf[None]
+    axis = leaf.shape.index(max(leaf.shape))
+    written: list[Json] = []
+    length = leaf.shape[axis]
+    part_length = max(_part_bytes(size_of(leaf)) * length // max(size_of(leaf), 1), 1)
+    for start in range(0, length, part_length):
+        values = np.asarray(
+            leaf[(slice(None),) * axis + (slice(start, start + part_length),)], dtype
+        )
+        digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
+        digest.update(as_bytes(values).data)
+        part = old.get(part_name := f"{name}-{len(written)}", {})
+        if part.get("sha256") != digest.hexdigest() or not is_intact(data, part):
+            part = write_part(data, part_name, {"values": values})
+        written.append(part | {"sha256": digest.hexdigest()})
+    return written
+
+
+def _part_bytes(total: int) -> int:
+    # A part is deleted or written again as a whole, so it should be a small share of the total.
+    return min(max(total // 100, 2**18), chunks.MAX_BYTES)

@@ -1,14 +1,15 @@
 """Splits a sharded buffer into one piece per device, and synchronizes several processes."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxreplay.checkpoints.arguments import Saved, per_env_array
-from jaxreplay.xla.versions import key_value_client
+from jaxreplay.xla import versions
 
 _teams = itertools.count()
 # How long a process waits for the others. JAX itself ends the program if one of them dies.
@@ -79,31 +80,29 @@ class Team:
         self._name = f"jaxreplay/{next(_teams)}" if multiprocess else None
         self._steps = itertools.count()
 
-    def run(self, step: Callable[[], str | None], only_first: bool = False) -> list[str]:
-        """Calls `step`, and then waits until every other process has finished its own call.
-
-        Returns the strings that `step` returned, one per process. If `step` raised on any process,
-        this method raises on all of them. With `only_first`, only process 0 calls `step`.
-        """
-        if self._name is None:
-            return [step() or ""]
-        client = key_value_client()
-        key, message = f"{self._name}/{next(self._steps)}", "failed"
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits at the end of the block for every process. If one of them raises, all do."""
+        outcome = "failed"
         try:
-            message = "done:" + ((step() or "") if self.is_first or not only_first else "")
+            yield
+            outcome = "done"
         finally:
-            # Also do this after an error, or the other processes would keep waiting for this one.
-            client.key_value_set(f"{key}/{jax.process_index()}", message)
-            messages = [
-                client.blocking_key_value_get(f"{key}/{process}", _PATIENCE_MS)
-                for process in range(jax.process_count())
-            ]
-        if "failed" in messages:
+            outcomes = self.exchange(outcome)
+        if "failed" in outcomes:
             raise OSError(
-                f"Process {messages.index('failed')} failed to save or load this checkpoint. See "
+                f"Process {outcomes.index('failed')} failed to save or load this checkpoint. See "
                 f"that process's error for the cause."
             )
-        return [message.removeprefix("done:") for message in messages]
+
+    def exchange(self, message: str) -> list[str]:
+        """Returns every process's `message`, in the order of the processes."""
+        if self._name is None:
+            return [message]
+        client, key = versions.key_value_client(), f"{self._name}/{next(self._steps)}"
+        client.key_value_set(f"{key}/{jax.process_index()}", message)
+        processes = range(jax.process_count())
+        return [client.blocking_key_value_get(f"{key}/{x}", _PATIENCE_MS) for x in processes]
 
 
 def _is_sharded_like(leaf: Any, per_env: Any) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import logging
 import os
-from collections.abc import Callable
+import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import jax
 
@@ -27,11 +27,15 @@ from jaxreplay.checkpoints.arguments import (
     spec_of,
 )
 from jaxreplay.checkpoints.backends import Backend, DataFolder
+from jaxreplay.checkpoints.incremental import write_arrays
+from jaxreplay.checkpoints.processes import Team
 from jaxreplay.checkpoints.tables import (
     DISAGREES,
-    Outside,
     collect_groups,
-    read_groups,
+    fill,
+    group_of,
+    read_rows,
+    read_streams,
     write_group,
 )
 from jaxreplay.checks import scalars
@@ -39,7 +43,6 @@ from jaxreplay.core.validate import is_flashbax_state
 from jaxreplay.storage.store import Store, check_not_donated
 from jaxreplay.xla.sharding import as_device
 
-T = TypeVar("T")
 _LOG = logging.getLogger("jaxreplay")
 
 
@@ -111,7 +114,7 @@ def save(
     """
     if isinstance(buffer, Replay):
         raise TypeError("To save a Replay, call its own method, as in replay.save(path).")
-    place, description = backends.resolve(path), _describe("buffer", buffer)
+    backend, description = backends.resolve(path), _describe("buffer", buffer)
     wait = scalars.switch("wait", wait)
     if any(map(scalars.is_traced, jax.tree.leaves(buffer))):
         raise TypeError(
@@ -122,29 +125,27 @@ def save(
     if isinstance(buffer, Store):
         check_not_donated(buffer)
     multiprocess = processes.spans_processes(buffer)
-    local: Any
     if isinstance(buffer, Saved):
         local = {envs.start: x for envs, x in processes.local_pieces(buffer, with_replicas=False)}
-        write: Callable[..., None] = functools.partial(
-            write_groups, team=processes.Team(multiprocess)
-        )
     elif multiprocess:
         raise ValueError(
             "save cannot write a flashbax state that is sharded over several processes. Save the "
             "state with Orbax instead."
         )
     else:
-        local, write = _flashbax_states().arrays_of(buffer), _write_flashbax_state
+        local = _flashbax_states().arrays_of(buffer)
     if not wait:
         if multiprocess:
             # The processes could disagree on which saves to skip, so a save waits for its turn.
-            background.wait_for(str(place), at_most=1)
+            background.wait_for(str(backend), at_most=1)
         local = background.copy_to_host(local)
-    write = background.with_x64_setting(functools.partial(write, place, description, local))
-    job = background.Save(write, skippable=not (wait or multiprocess))
+    # The groups are made one by one, in the thread that writes them.
+    groups = map(group_of, local.values(), local) if isinstance(buffer, Saved) else local
+    write = functools.partial(write_checkpoint, backend, description, groups, Team(multiprocess))
+    job = background.Save(background.with_x64_setting(write), skippable=not (wait or multiprocess))
     if not wait:
-        return background.submit(str(place), job)
-    background.complete(job, lambda: background.submit(str(place), job))
+        return background.submit(str(backend), job)
+    background.complete(job, lambda: background.submit(str(backend), job))
     return None
 
 
@@ -187,20 +188,21 @@ def load(
         ...     float(jrp.load(path).mean)
         2.0
     """
-    place, expected = backends.resolve(path), {} if like is None else _describe("like", like)
+    backend, expected = backends.resolve(path), {} if like is None else _describe("like", like)
     device = as_device(device) or sharding_of(like)
-
-    def read(data: DataFolder, saved: Json) -> Saved:
-        example = decode_spec(saved["example"], classes_as_dicts=like is not None)
-        if like is not None:
-            check_matches_like(saved, expected)
-        if saved["kind"] == "flashbax state":
-            return _flashbax_states().read(data, saved, like, device)
-        if isinstance(like, Saved):
-            return _fill(allocate(expected, spec_of(like), device), data, saved)
-        return _fill(allocate(saved, example, device), data, saved)
-
-    return read_newest(place, read, not getattr(device, "is_fully_addressable", True))
+    with Loading(backend, not getattr(device, "is_fully_addressable", True)) as loading:
+        while not loading.is_done:
+            with loading.attempt() as (data, saved):
+                example = decode_spec(saved["example"], classes_as_dicts=like is not None)
+                if like is not None:
+                    check_matches_like(saved, expected)
+                if saved["kind"] == "flashbax state":
+                    value = _flashbax_states().read(data, saved, like, device)
+                elif isinstance(like, Saved):
+                    value = _read_into(allocate(expected, spec_of(like), device), data, saved)
+                else:
+                    value = _read_into(allocate(saved, example, device), data, saved)
+    return value
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -223,117 +225,92 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
         ...     jrp.load_metadata(path)
         {'step': 7}
     """
-    return read_newest(backends.resolve(path), lambda _, saved: saved.get("metadata", {}))
+    with Loading(backend := backends.resolve(path)):
+        return backends.read_manifest(backend).get("metadata", {})
 
 
-def write_groups(
-    place: Backend,
-    description: Json,
-    local: dict[int, Any],
-    team: processes.Team | None = None,
-    outside: Outside | None = None,
-) -> None:
-    """Saves a buffer, ring, pool or normalizer, and returns when the checkpoint is complete.
-
-    `local` has this process's share of each device, under the number of its first environment.
-    """
-    team = team or processes.Team(multiprocess=False)
-    data: Any = None
-
-    def begin() -> str:
-        done.enter_context(place.saving())
-        return backends.new_id()
-
-    def write() -> None:
-        nonlocal data
-        data, earlier = backends.begin(place, save_id)
-        for first_stream, piece in local.items():
-            write_group(data, first_stream, piece, earlier, outside)
-
-    def commit() -> None:
-        written = collect_groups(data, count_streams(description))
-        backends.commit(data, description | {"groups": written})
-
-    # Only process 0 locks the checkpoint's folder. All processes wait for one another after every
-    # step below. So all writes happen while process 0 holds the lock.
-    with contextlib.ExitStack() as done:
-        save_id = team.run(begin, only_first=True)[0]
-        team.run(write)
-        team.run(commit, only_first=True)
+def write_checkpoint(backend: Backend, description: Json, contents: Any, team: Team) -> None:
+    """Saves this process's `Group`s, or a flashbax state's arrays, and commits the manifest."""
+    with contextlib.ExitStack() as lock:
+        # Only process 0 locks the checkpoint. The others write while it holds the lock.
+        with team.together():
+            if team.is_first:
+                lock.enter_context(backend.saving())
+        save_id = team.exchange(uuid.uuid4().hex[:16])[0]
+        with team.together():
+            data, earlier = backends.begin(backend, save_id)
+            if description["kind"] == "flashbax state":
+                backends.commit(
+                    data, description | {"arrays": write_arrays(data, contents, earlier)}
+                )
+                return
+            for group in contents:
+                write_group(data, group, earlier)
+        with team.together():
+            if team.is_first:
+                groups = collect_groups(data, count_streams(description))
+                backends.commit(data, description | {"groups": groups})
 
 
-def read_newest(
-    place: Backend, read: Callable[[DataFolder, Json], T], multiprocess: bool = False
-) -> T:
-    """Calls `read` with the checkpoint's data folder and manifest, and returns the result.
+class Loading(contextlib.ExitStack):
+    """Surrounds a load, which must start again if another process's save deletes its files."""
 
-    Another process may save during the read, which can delete files that were still to be read. In
-    that case this function calls `read` again with the new manifest.
-    """
-    team = processes.Team(multiprocess)
-    value: Any = None
+    def __init__(self, backend: Backend, multiprocess: bool = False) -> None:
+        super().__init__()
+        self._backend, self._team, self._failures = backend, Team(multiprocess), 0
+        self.is_done = False
 
-    def attempt() -> str | None:
-        """Tries once to load the checkpoint into `value`, and returns the name of that save.
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[tuple[DataFolder, Json]]:
+        """Gives the data folder and the manifest. If the block can read them, the load is done."""
+        with self._team.together():
+            saved = backends.read_manifest(self._backend)
+            try:
+                yield DataFolder(self._backend, saved["data"]), saved
+                name = saved.get("id", saved["data"])
+            except (ValueError, OSError):
+                now = backends.read_manifest(self._backend)
+                if manifest.checksum(now) == manifest.checksum(saved):
+                    raise
+                name = "replaced"
+        self.is_done = {*self._team.exchange(name)} == {name} != {"replaced"}
+        if self.is_done:
+            return
+        self._failures += 1
+        # If saves keep coming faster than a load can finish, retrying alone would never succeed.
+        if self._failures == 1 and self._team.is_first:
+            self.enter_context(self._backend.pausing_saves())
+        if self._failures % 5 == 0:
+            _LOG.warning(
+                "Saves to %s have restarted this load %d times.", self._backend, self._failures
+            )
 
-        Returns None if the read failed because a newer save had replaced the checkpoint.
-        """
-        nonlocal value
-        saved, value = backends.read_manifest(place), None
-        try:
-            value = read(DataFolder(place, saved["data"]), saved)
-        except (ValueError, OSError):
-            if manifest.checksum(backends.read_manifest(place)) == manifest.checksum(saved):
-                raise
-            return None
-        return saved.get("id", saved["data"])
-
-    try:
-        with contextlib.ExitStack() as done:
-            for failures in itertools.count(1):
-                names = team.run(attempt)
-                if all(names) and len(set(names)) == 1:
-                    break
-                # If saves keep coming faster than a load can finish, retrying alone would never
-                # succeed.
-                if failures == 1 and team.is_first:
-                    done.enter_context(place.pausing_saves())
-                if failures % 5 == 0:
-                    _LOG.warning("Saves to %s have restarted this load %d times.", place, failures)
-    except ValueError as error:
-        raise ValueError(f"Cannot load {place}: {error}") from error
-    except (LookupError, TypeError) as error:
-        raise ValueError(f"Cannot load {place}: {DISAGREES} {error!r}.") from error
-    return value
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, ValueError):
+            raise ValueError(f"Cannot load {self._backend}: {error}") from error
+        if isinstance(error, LookupError | TypeError):
+            raise ValueError(f"Cannot load {self._backend}: {DISAGREES} {error!r}.") from error
 
 
-def _describe(name: str, value: Any) -> Json:
-    return _flashbax_states().describe(value) if is_flashbax_state(value) else describe(name, value)
+def _read_into(empty: Saved, data: DataFolder, saved: Json) -> Saved:
+    """Fills `empty`. If it is sharded, each device reads only its own environments."""
 
+    def filled(envs: range, piece: Saved) -> Saved:
+        like = jax.eval_shape(lambda value: value, piece)
+        return fill(piece, read_streams(data, saved, envs), read_rows(data, saved, envs, like))
 
-def _write_flashbax_state(place: Backend, description: Json, arrays: Any) -> None:
-    with place.saving():
-        data, earlier = backends.begin(place, backends.new_id())
-        backends.commit(
-            data, description | {"arrays": _flashbax_states().write(data, arrays, earlier)}
-        )
-
-
-def _fill(empty: Saved, data: DataFolder, saved: Json) -> Saved:
-    """Returns the newly allocated object `empty`, filled with the data in the folder `data`.
-
-    If `empty` is sharded, each device reads only the environments that it will store. This works
-    even if the checkpoint was saved from a different number of devices.
-    """
     if len(jax.tree.leaves(empty)[0].sharding.device_set) == 1:
-        return read_groups(empty, data, saved, range(count_streams(saved)))
+        return filled(range(count_streams(saved)), empty)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), empty
     )
     local = processes.local_pieces(empty, with_replicas=True)
-    return processes.assemble(
-        shapes, [read_groups(x, data, saved, streams) for streams, x in local]
-    )
+    return processes.assemble(shapes, [filled(*each) for each in local])
+
+
+def _describe(name: str, value: Any) -> Json:
+    return _flashbax_states().describe(value) if is_flashbax_state(value) else describe(name, value)
 
 
 def _flashbax_states() -> Any:

@@ -14,7 +14,7 @@ from jaxreplay.aliases import FlashbaxState, PyTree
 from jaxreplay.checkpoints.arguments import check_saveable, sharding_of
 from jaxreplay.checks.pytrees import names_of
 from jaxreplay.core.validate import is_flashbax_state
-from jaxreplay.migrations.raw_arrays import from_raw_state, has_layout_of, look_up_array
+from jaxreplay.migrations.raw_arrays import from_raw_state, look_up_array
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 from jaxreplay.xla.sharding import is_pinned
 from jaxreplay.xla.versions import copy_to
@@ -112,7 +112,7 @@ def _from_flax(like: Any, state: dict[str, Any]) -> Any:
     differently. Flax's default would raise in that case, so this function converts the arrays with
     `upgrade`.
     """
-    if not has_layout_of(state, like):
+    if [*state.get("_layout", ())] != [*like._layout]:
         return upgrade(state, like=like)
     return like.replace(**flax.serialization.from_state_dict(_array_fields(like), state))
 

@@ -140,6 +140,13 @@ def check_shape(name: str, array: AnyArray, axes: Axes, shape: Shape = ()) -> No
     raise ValueError(message + ".")
 
 
+def mask(value: Any, axes: Axes) -> Any:
+    """Returns a `mask` argument as booleans of the shape `axes.shape`, or None if it is None."""
+    if value is not None:
+        check_shape("mask", value := flags("mask", value), axes)
+    return value
+
+
 @functools.cache
 def kind_of(dtype: Any) -> int | None:
     """Ranks a dtype by kind: 0 for boolean, 1 for integer, 2 for float and 3 for complex.

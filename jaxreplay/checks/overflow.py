@@ -42,18 +42,39 @@ def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) ->
             f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or use "
             f"an example with that dtype."
         )
-    if isinstance(array, np.ndarray) and (largest := _float_limit(array.dtype, dtype)):
-        _check_stays_finite(name, array, dtype, largest, mask)
-    bounds = _narrower_range(array.dtype, dtype)
-    if bounds is None or not (_is_readable(array) and _is_readable(mask)):
+    if (value := first_overflow(array, dtype, mask)) is None:
         return
+    advice = "an example with a wider dtype (64 bits need jax_enable_x64)."
+    if _range(dtype):
+        raise ValueError(
+            f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init {advice}"
+        )
+    raise ValueError(
+        f"{name} holds {value}, which would not be finite in its stored dtype {dtype}, whose "
+        f"largest value is {float(jnp.finfo(dtype).max):g}. Scale or clip the values, or give "
+        f"init {advice}"
+    )
+
+
+def first_overflow(array: AnyArray, dtype: Any, mask: AnyArray | None = None) -> Any:
+    """Returns a value of `array` that `dtype` cannot store, or None if none is known."""
+    bounds = _narrower_range(array.dtype, dtype)
+    largest = isinstance(array, np.ndarray) and _float_limit(array.dtype, dtype)
+    if largest and array.dtype.kind in "fiu":
+        # A Python loop casts float64 to float32 in every step, so that case must be quick. `hypot`
+        # is at least the largest magnitude, and for a few values it is much faster than NumPy.
+        few = array.ravel().tolist() if array.size <= _FEW_VALUES else (array.min(), array.max())
+        if math.hypot(*few) <= largest:
+            return None
+    if not (bounds or largest) or not (_is_readable(array) and _is_readable(mask)):
+        return None
     values = np.asarray(array) if mask is None else np.asarray(array)[np.asarray(mask)]
-    for value in values.flat if values.size < 3 else (values.min(), values.max()):
-        if not bounds[0] <= int(value) <= bounds[1]:
-            raise ValueError(
-                f"{name} holds {value}, which its stored dtype {dtype} cannot hold. Give init an "
-                f"example with a wider dtype (64 bits need jax_enable_x64)."
-            )
+    if bounds:
+        extremes = values.flat if values.size < 3 else (values.min(), values.max())
+        return next((x for x in extremes if not bounds[0] <= int(x) <= bounds[1]), None)
+    # Values just above `largest` round down to it, so only the cast itself can tell.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return next(iter(values[np.isfinite(values) & ~np.isfinite(values.astype(dtype))]), None)
 
 
 def cast(tree: PyTree, spec: PyTree) -> PyTree:
@@ -79,29 +100,6 @@ def rows_that_fit(tree: PyTree, spec: PyTree, rows: Shape) -> jax.Array:
             low, high = (np.asarray(bound, array.dtype) for bound in bounds)
             fits &= ((array >= low) & (array <= high)).all(range(len(rows), array.ndim))
     return fits
-
-
-def _check_stays_finite(
-    name: str, array: Any, dtype: Any, largest: float, mask: AnyArray | None
-) -> None:
-    # A Python loop casts float64 to float32 in every step, so the usual case must be quick. `hypot`
-    # is at least the largest magnitude, and for a few values it is much faster than a NumPy call.
-    if array.dtype.kind in "fiu":
-        extremes = array.ravel().tolist() if array.size <= 64 else (array.min(), array.max())
-        if math.hypot(*extremes) <= largest:
-            return
-    if not _is_readable(mask):
-        return
-    values = array if mask is None else array[np.asarray(mask)]
-    # Values just above `largest` round down to it, so only the cast itself can tell.
-    with np.errstate(over="ignore", invalid="ignore"):
-        overflows = np.isfinite(values) & ~np.isfinite(values.astype(dtype))
-    if overflows.any():
-        raise ValueError(
-            f"{name} holds {values[overflows][0]}, which would not be finite in its stored dtype "
-            f"{dtype}, whose largest value is {largest:g}. Scale or clip the values, or give init "
-            f"an example with a wider dtype (64 bits need jax_enable_x64)."
-        )
 
 
 @functools.cache
@@ -241,4 +239,4 @@ def _safe_range(source: Any, target: Any) -> tuple[float, float]:
         largest = float(np.finfo(target).max)
         largest = largest if source.kind == "f" else min(largest, _EXACT_INTEGER)
         return -largest, largest
-    return (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+    return _range(target) or (0, 0)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.aliases import ArrayLike, PyTree
 from jaxreplay.core.staging import Staged, reject_staged
 from jaxreplay.core.validate import CheckedSteps, check_steps
 from jaxreplay.records import Transition
-from jaxreplay.storage.store import AnyKind, AnyStore, Buffer, Pool, Ring, check_store, compiled
-from jaxreplay.storage.write import append, can_evict
+from jaxreplay.storage.store import AnyKind, AnyStore, Buffer, Ring, check_store, compiled
+from jaxreplay.storage.write import append
 from jaxreplay.xla.sharding import Partition
 
 
@@ -146,19 +145,6 @@ def _extend(store: AnyStore, steps: CheckedSteps) -> AnyStore:
     return append(store, *steps)
 
 
-def cleared(store: AnyKind) -> AnyKind:
-    """Returns the store marked as empty. The old data is not erased from its arrays."""
-    if isinstance(store, Buffer):
-        store = store.replace(_episode_steps=jnp.zeros_like(store._episode_steps))
-        if can_evict(store):
-            store = store.replace(_counts=store._counts.after_clear())
-    if isinstance(store, Pool):
-        store = store.replace(_scores=store._scores and store._scores.cleared())
-    return store.replace(
-        _streams=store._streams.cleared(),
-        _starts=store._starts and store._starts.cleared(),
-        _priorities=store._priorities and store._priorities.cleared(),
-    )
-
-
-_clear = compiled(returns=Partition.ENVS)(cleared)
+@compiled(returns=Partition.ENVS)
+def _clear(store: AnyKind) -> AnyKind:
+    return store._cleared()

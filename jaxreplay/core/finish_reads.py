@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxreplay.aliases import FlashbaxState
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.core.validate import is_flashbax_state
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store
 from jaxreplay.xla.barriers import after, materialize
 from jaxreplay.xla.sharding import Partition
@@ -49,7 +48,7 @@ def finish_reads(buffer: Replay, reads: Reads) -> tuple[Replay, Reads]:
         check_store(buffer)
     if not any(map(is_traced, jax.tree.leaves((buffer, reads)))):
         return buffer, reads  # outside jit, calls already run in order
-    shards = Metadata(buffer).shards if isinstance(buffer, Store) else None
+    shards = buffer._shards if isinstance(buffer, Store) else None
     if shards is not None and not shards.are_entered:
         # The buffer is divided among devices, and its next write must wait for `reads`. Waiting on
         # the arrays themselves could send them between devices. So reduce every array to one

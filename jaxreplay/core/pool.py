@@ -11,7 +11,7 @@ from jaxreplay.aliases import ArrayLike, Device, Key, PyTree, Shape
 from jaxreplay.checks import arrays, pytrees, scalars
 from jaxreplay.checks.overflow import cast, rows_that_fit
 from jaxreplay.core.create import check_priority_option
-from jaxreplay.core.update import _after_locating, _count_rejected
+from jaxreplay.core.update import count_rejected_updates
 from jaxreplay.core.validate import (
     GradientGuard,
     as_draw,
@@ -25,7 +25,6 @@ from jaxreplay.core.validate import (
 from jaxreplay.options import Prioritized
 from jaxreplay.records import Draw, Index
 from jaxreplay.storage.eviction import Arrivals, EvictionRule, as_stored
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.read import Cursor
 from jaxreplay.storage.slots import Slots
 from jaxreplay.storage.store import Pool, check_store, compiled, empty
@@ -130,14 +129,12 @@ def insert(
         [7, 9]
     """
     check_store(pool, Pool)
-    metadata = Metadata(pool)
-    rule = metadata.rule
-    assert rule is not None
-    schema = pytrees.PytreeChecker("items", metadata.spec)
-    items, own_masks = without_masks(items) if has_transitions(metadata.spec) else (items, [])
+    rule = pool._rule
+    schema = pytrees.PytreeChecker("items", pool._spec)
+    items, own_masks = without_masks(items) if has_transitions(pool._spec) else (items, [])
     axes = arrays.Axes(("batch",), _batch_shape(schema, items), hints=False)
     mask = check_mask(mask, own_masks, axes)
-    leaves = GradientGuard("items", metadata.spec)(schema.leaves(items, axes, mask))
+    leaves = GradientGuard("items", pool._spec)(schema.leaves(items, axes, mask))
     if score is not None:
         _check_has_scores(pool)
         score = check_float32("score", score, axes.shape, "item")
@@ -165,7 +162,9 @@ class NewItems(NamedTuple):
     priority: jax.Array | None
 
 
-def insert_batch(pool: Pool, new: NewItems, key: jax.Array | None) -> Pool:
+# A pool is never sharded, so `returns` has no effect here.
+@compiled(returns=Partition.ENVS)
+def _insert(pool: Pool, new: NewItems, key: jax.Array | None) -> Pool:
     """Returns `pool` after its rule has been offered the new items, in order."""
     count = len(jax.tree.leaves(new.items)[0])
     mask = jnp.ones(count, bool) if new.mask is None else new.mask
@@ -286,24 +285,20 @@ def _batch_shape(schema: pytrees.PytreeChecker, items: PyTree) -> Shape:
 
 
 def _check_has_scores(pool: Pool) -> None:
-    if not (metadata := Metadata(pool)).scored:
+    if pool._scores is None:
         raise ValueError(
-            f"A pool with {metadata.rule} has no scores. To keep the items with the highest "
+            f"A pool with {pool._rule} has no scores. To keep the items with the highest "
             f"scores, make the pool with init_pool(..., evict=LowestScore())."
         )
 
 
-def set_scores(pool: Pool, index: Index, score: jax.Array) -> Pool:
+@compiled(returns=Partition.ENVS)
+def _set_scores(pool: Pool, index: Index, score: jax.Array) -> Pool:
     """Sets the scores at `index`. NaN is rejected. If an index is repeated, its last score wins."""
     assert pool._scores is not None
     (env, slot, _, valid), is_nan = pool._streams.locate(index), jnp.isnan(score)
     slot = last_of_each(jnp.where(valid & ~is_nan, slot, -1))
-    return _after_locating(pool, valid).replace(
+    return pool._after_locating(valid).replace(
         _scores=pool._scores.set(Slots(slot, slot >= 0, env), as_stored(score), distinct=True),
-        _counts=_count_rejected(pool, index, valid & is_nan),
+        _counts=count_rejected_updates(pool, index, valid & is_nan),
     )
-
-
-# A pool is never sharded, so `returns` has no effect on these functions.
-_insert = compiled(returns=Partition.ENVS)(insert_batch)
-_set_scores = compiled(returns=Partition.ENVS)(set_scores)

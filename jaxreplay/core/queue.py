@@ -106,27 +106,15 @@ def _push_several(ring: Ring, steps: CheckedSteps) -> tuple[Ring, jax.Array]:
 
 @compiled(returns=(Partition.ENVS, Partition.ENVS_AFTER_TIME), static=("count",))
 def _pop(ring: Ring, count: int) -> tuple[Ring, Items]:
-    return remove_after_reading(ring, read_oldest(ring, count, 0), count)
-
-
-def remove_after_reading(ring: Ring, oldest: Items, max_count: int) -> tuple[Ring, Items]:
-    """Removes up to `max_count` of each environment's oldest items, for `pop`.
-
-    `oldest` holds those items, which the caller has already read. The function returns the new ring
-    and `oldest`. Use the returned `oldest`, because XLA is made to finish reading it before any
-    later write to the ring.
-    """
     streams, starts = ring._streams, ring._starts
-    # A later `push` may overwrite the items that were just read. The next two lines make the ring's
+    # A later `push` may overwrite the items that are read here. The next two lines make the ring's
     # new size depend on the read, so that the `push` has to wait for it. Otherwise XLA would copy
     # the whole ring to keep the old items.
-    oldest = materialize_on_accelerator(oldest)
-    count = after(jnp.minimum(streams.size, max_count), oldest.data)
-    leaving = streams.oldest(count, max_count)
+    oldest = materialize_on_accelerator(read_oldest(ring, count, 0))
+    removed = after(jnp.minimum(streams.size, count), oldest.data)
+    leaving = streams.oldest(removed, count)
     if starts is not None:
-        starts, leaving = starts.update_after_pop(streams, count, max_count)
+        starts, leaving = starts.update_after_pop(streams, removed, count)
     priorities = ring._priorities and ring._priorities.remove(leaving)
-    ring = ring.replace(
-        _streams=streams.remove_oldest(count), _starts=starts, _priorities=priorities
-    )
-    return ring, oldest
+    streams = streams.remove_oldest(removed)
+    return ring.replace(_streams=streams, _starts=starts, _priorities=priorities), oldest

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
-from jaxreplay.core.samplers import Request, check_request, draw, draw_requested
+from jaxreplay.core.samplers import Request, compiled_draw, draw_requested
 from jaxreplay.core.split import Split, check_split, check_stays_on_side
 from jaxreplay.core.views import (
     Horizon,
@@ -18,7 +18,6 @@ from jaxreplay.core.views import (
 )
 from jaxreplay.options import Starts
 from jaxreplay.records import Batch, Items, ItemSequence, Sequence
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, compiled
 from jaxreplay.xla.sharding import Partition
 
@@ -108,20 +107,18 @@ def sample(
         ((2, 3), [0.5, 0.5])
     """
     check_store(buffer)
-    key, options = scalars.prng_key(key), (beta, uniform, normalize, newest, per_env, split)
-    checked = check_sample(buffer, batch_size, n_step, max_n_step, gamma, *options, axis_name)
+    key = scalars.prng_key(key)
+    request = Request(beta, uniform, normalize, per_env, newest, split, axis_name)
+    checked = check_sample(buffer, batch_size, request, n_step, max_n_step, gamma)
     return compiled_sample(buffer, key, *checked)
 
 
 def check_sample(
-    buffer: Store, batch_size: Any, n_step: Any, max_n_step: Any, gamma: Any, *options: Any
+    buffer: Store, batch_size: Any, request: Request, n_step: Any, max_n_step: Any, gamma: Any
 ) -> tuple[Shape, Request, Horizon]:
-    """Validates the arguments of `sample`. `options` are the last ones of `check_request`."""
-    horizon, shape = (
-        check_horizon(buffer, n_step, max_n_step, gamma),
-        scalars.batch_shape(batch_size),
-    )
-    request = check_request(buffer, shape, *options)
+    horizon = check_horizon(buffer, n_step, max_n_step, gamma)
+    shape = scalars.batch_shape(batch_size)
+    request = request.checked(buffer, shape)
     if request.split is not None:
         read = f"{'n_step' if max_n_step is None else 'max_n_step'}={max_n_step or n_step}"
         check_stays_on_side(buffer, horizon.most, 0, False, read)
@@ -233,18 +230,9 @@ def sample_sequences(
     length, burn_in, cross_episodes = check_sequences(
         buffer, length, burn_in, cross_episodes, split
     )
-    drawn = draw(
-        buffer,
-        key,
-        batch_size,
-        beta=beta,
-        uniform=uniform,
-        normalize=normalize,
-        per_env=per_env,
-        newest=newest,
-        split=split,
-        axis_name=axis_name,
-    )
+    key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
+    request = Request(beta, uniform, normalize, per_env, newest, split, axis_name)
+    drawn = compiled_draw(buffer, key, shape, request.checked(buffer, shape))
     return sequences(buffer, drawn, length, burn_in=burn_in, cross_episodes=cross_episodes)
 
 
@@ -252,7 +240,7 @@ def check_sequences(
     buffer: Buffer | Ring, length: Any, burn_in: Any, cross_episodes: Any, split: Any
 ) -> tuple[int, int, bool]:
     """Validates the window of `sample_sequences`, and fills in the defaults from its `Starts`."""
-    starts = Metadata(buffer).starts
+    starts = buffer._starts_option
     if length is None and (starts is None or starts.episodes):
         raise ValueError(
             "sample_sequences needs a length, because the buffer was not made with one. Pass "

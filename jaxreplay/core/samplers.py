@@ -14,7 +14,6 @@ from jaxreplay.checks import scalars
 from jaxreplay.checks.scalars import last_axis
 from jaxreplay.core.split import Split, check_split, count_members, rank_of_member
 from jaxreplay.records import Draw, Index
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.priority_tree import PrioritySearch
 from jaxreplay.storage.read import Ranked
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, compiled
@@ -93,84 +92,57 @@ def draw(
     """
     check_store(buffer)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
-    request = check_request(
-        buffer, shape, beta, uniform, normalize, newest, per_env, split, axis_name
-    )
-    return compiled_draw(buffer, key, shape, request)
+    request = Request(beta, uniform, normalize, per_env, newest, split, axis_name)
+    return compiled_draw(buffer, key, shape, request.checked(buffer, shape))
 
 
 class Request(struct.PyTreeNode):
-    """The options of `draw` after validation, as one pytree that can be passed to a jitted call."""
+    """The options of `draw`, as one pytree that can be passed to a jitted call."""
 
-    beta: jax.Array
-    newest: jax.Array | None
-    split: Split | None
-    uniform: bool = struct.field(pytree_node=False)
-    normalize: bool = struct.field(pytree_node=False)
-    per_env: bool = struct.field(pytree_node=False)
-    axis_name: AxisName | None = struct.field(pytree_node=False)
+    beta: Any = 1.0
+    uniform: bool = struct.field(pytree_node=False, default=False)
+    normalize: bool = struct.field(pytree_node=False, default=True)
+    per_env: bool = struct.field(pytree_node=False, default=False)
+    newest: Any = None
+    split: Split | None = None
+    axis_name: AxisName | None = struct.field(pytree_node=False, default=None)
 
-
-def check_request(
-    store: Store,
-    shape: Shape,
-    beta: Any,
-    uniform: Any,
-    normalize: Any,
-    newest: Any,
-    per_env: Any = False,
-    split: Any = None,
-    axis_name: AxisName | None = None,
-) -> Request:
-    """Validates the options of `draw`, separately and in combination, and returns a `Request`."""
-    request = Request(
-        scalars.scalar("beta", beta),
-        None if newest is None else scalars.counter("newest", newest, minimum=1),
-        check_split(split),
-        scalars.switch("uniform", uniform),
-        scalars.switch("normalize", normalize),
-        scalars.switch("per_env", per_env),
-        axis_name,
-    )
-    if newest is not None and isinstance(store, Pool):
-        raise ValueError("newest= needs an order in time, which a pool's items do not have.")
-    if request.per_env:
-        envs = (store.num_envs or 1) * Metadata(store).shard_axis(axis_name).size
-        if scalars.last_axis(shape) % envs:
-            raise ValueError(
-                f"per_env=True draws equally many rows from each of the {envs} environments, so "
-                f"the last axis of batch_size must be a multiple of {envs}, got "
-                f"{shape[0] if len(shape) == 1 else shape}."
-            )
-    if (
-        (split is not None or newest is not None)
-        and not request.uniform
-        and Metadata(store).prioritized
-    ):
-        option = "newest" if split is None else "split"
-        raise ValueError(
-            f"{option}= works only with uniform sampling, but this buffer is prioritized. Leave "
-            f"out {option}=, or pass uniform=True to ignore the priorities."
+    def checked(self, store: Store, shape: Shape) -> Request:
+        """Validates the options, separately and in combination."""
+        request = Request(
+            scalars.scalar("beta", self.beta),
+            scalars.switch("uniform", self.uniform),
+            scalars.switch("normalize", self.normalize),
+            scalars.switch("per_env", self.per_env),
+            None if self.newest is None else scalars.counter("newest", self.newest, minimum=1),
+            check_split(self.split),
+            self.axis_name,
         )
-    return request
+        if self.newest is not None and isinstance(store, Pool):
+            raise ValueError("newest= needs an order in time, which a pool's items do not have.")
+        if self.per_env:
+            envs = (store.num_envs or 1) * store._shard_axis(self.axis_name).size
+            if scalars.last_axis(shape) % envs:
+                raise ValueError(
+                    f"per_env=True draws equally many rows from each of the {envs} environments, "
+                    f"so the last axis of batch_size must be a multiple of {envs}, got "
+                    f"{shape[0] if len(shape) == 1 else shape}."
+                )
+        is_restricted = self.split is not None or self.newest is not None
+        if is_restricted and store._prioritized and not self.uniform:
+            option = "newest" if self.split is None else "split"
+            raise ValueError(
+                f"{option}= works only with uniform sampling, but this buffer is prioritized. "
+                f"Leave out {option}=, or pass uniform=True to ignore the priorities."
+            )
+        return request
 
 
 def draw_requested(store: Store, key: Key, shape: Shape, request: Request) -> Draw:
-    """Chooses a batch of random transitions, by priority or uniformly, as `request` says.
-
-    This is `draw` without the argument checks and the jit, so that `sample` can call it inside its
-    own jit.
-    """
-    metadata = Metadata(store)
-    shard_axis = metadata.shard_axis(request.axis_name)
-    key, shape = shard_axis.own_key(key), shard_axis.own_shape(shape)
-    if metadata.prioritized and not request.uniform:
-        beta = request.beta.astype(jnp.float32)
-        return draw_proportional(
-            store, key, shape, beta, request.per_env, request.normalize, shard_axis
-        )
-    candidates = Candidates(store, request.split, request.newest)
-    return draw_uniform(candidates, key, shape, request.per_env, request.normalize, shard_axis)
+    """This is `draw` without the checks and the jit, for use inside another compiled function."""
+    shard_axis = store._shard_axis(request.axis_name)
+    draw = _draw_by_priority if store._prioritized and not request.uniform else _draw_uniformly
+    return draw(store, shard_axis.own_key(key), shard_axis.own_shape(shape), request, shard_axis)
 
 
 compiled_draw = compiled(returns=Partition.BATCH, static=("shape",))(draw_requested)
@@ -213,13 +185,8 @@ class Candidates:
         return self._drawable.index(env, rank, valid)
 
 
-def draw_uniform(
-    candidates: Candidates,
-    key: Key,
-    shape: Shape,
-    per_env: bool,
-    normalize: bool,
-    shard_axis: MappedAxis,
+def _draw_uniformly(
+    store: Store, key: Key, shape: Shape, request: Request, shard_axis: MappedAxis
 ) -> Draw:
     """Draws a batch uniformly, and computes each sample's probability and importance weight.
 
@@ -229,9 +196,10 @@ def draw_uniform(
     In both cases, a transition from an emptier environment or device is drawn more often. The
     weights correct for this.
     """
-    if per_env:
+    candidates = Candidates(store, request.split, request.newest)
+    if request.per_env:
         sizes = candidates.sizes
-        env = equal_shares(shape, len(sizes))[0].reshape(shape)
+        env = _equal_shares(shape, len(sizes))[0].reshape(shape)
         size = sizes[env]
         index = candidates.by_rank(env, random_below(key, shape, size), size > 0)
     else:
@@ -246,7 +214,7 @@ def draw_uniform(
         # supplies equally many samples, so the transitions of a small group are drawn too often. To
         # correct for that, a sample's weight is proportional to its group's size.
         sizes = sizes.astype(jnp.float32)
-        if normalize:
+        if request.normalize:
             reference = shard_axis.max(sizes.max())
         else:
             reference = shard_axis.sum(sizes.sum()) / groups
@@ -261,14 +229,8 @@ def draw_uniform(
 # sample picks a random point in its own interval, and gets the transition at that point.
 
 
-def draw_proportional(
-    store: Store,
-    key: Key,
-    shape: Shape,
-    beta: jax.Array,
-    per_env: bool,
-    normalize: bool,
-    shard_axis: MappedAxis,
+def _draw_by_priority(
+    store: Store, key: Key, shape: Shape, request: Request, shard_axis: MappedAxis
 ) -> Draw:
     """Draws a batch by priority, and computes each sample's probability and importance weight.
 
@@ -277,7 +239,8 @@ def draw_proportional(
     and weights take that into account.
     """
     assert store._priorities is not None
-    search = PrioritySearch(store._streams, store._priorities.tree, per_env)
+    beta = request.beta.astype(jnp.float32)
+    search = PrioritySearch(store._streams, store._priorities.tree, request.per_env)
     index, scaled_priority, group = jax.tree.map(
         lambda x: x.reshape(shape), _draw_rows(search, key, shape)
     )
@@ -286,7 +249,7 @@ def draw_proportional(
     # scaled_priority) ** beta`, where `reference` is the mean scaled priority. To normalize, use
     # the batch's smallest scaled priority as `reference` instead. The largest weight is then 1, and
     # no large intermediate value can overflow.
-    if normalize:
+    if request.normalize:
         reference = shard_axis.min(jnp.where(valid, scaled_priority, jnp.inf).min())
     else:
         size = shard_axis.sum(Ranked(store, drawable=True).sizes.sum(dtype=jnp.int32))
@@ -301,7 +264,7 @@ def draw_proportional(
         # correct for that, multiply each weight by its group's total over the average total.
         weight = jnp.where(valid, weight * (search.totals[group] / total * groups), 0)
         probability = scaled_priority / search.totals[group] / groups
-        if normalize:
+        if request.normalize:
             weight /= jnp.maximum(shard_axis.max(weight.max()), _FLOAT32.tiny)
     weight = jnp.minimum(weight, _FLOAT32.max)
     return Draw(index, valid, jnp.where(valid, weight, 0), jnp.where(valid, probability, 0))
@@ -325,7 +288,7 @@ def _draw_rows(
     # All random bits come from one call, because each call runs JAX's costly Threefry generator.
     random_words = jax.random.bits(key, (seed_words + words_to_permute(strata),), jnp.uint32)
     seeds = random_words[:seed_words].reshape(-1, 2)
-    group, position = equal_shares(shape, groups)
+    group, position = _equal_shares(shape, groups)
     # Give the priority intervals (strata) to the samples in a random order. Otherwise the batch
     # would be sorted by position in the buffer, and `batch[:32]` would cover only one region.
     stratum = permute(position, strata, random_words[seed_words:])
@@ -340,7 +303,7 @@ def _draw_rows(
     return *search.find(group, low, high, fractions), group
 
 
-def equal_shares(shape: Shape, groups: int) -> tuple[jax.Array, jax.Array]:
+def _equal_shares(shape: Shape, groups: int) -> tuple[jax.Array, jax.Array]:
     """Divides the samples of a batch equally among `groups` sources, such as environments.
 
     Returns `(source, number)`, two flat arrays with one element per sample:

@@ -14,10 +14,8 @@ import jax.numpy as jnp
 from jaxreplay.aliases import AxisName, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.records import Stats
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Ranked, event_counts, priority_sums
-from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store
-from jaxreplay.storage.write import can_evict
+from jaxreplay.storage.read import Ranked
+from jaxreplay.storage.store import Buffer, Pool, Ring, check_store
 from jaxreplay.xla.jitting import jit
 from jaxreplay.xla.sharding import MappedAxis
 
@@ -44,7 +42,7 @@ def size(buffer: Buffer | Ring | Pool, *, axis_name: AxisName | None = None) -> 
         1
     """
     check_store(buffer)
-    return _size(Ranked(buffer, drawable=False).sizes, Metadata(buffer).shard_axis(axis_name))
+    return _size(buffer._streams.size, buffer._shard_axis(axis_name))
 
 
 def can_sample(
@@ -87,12 +85,14 @@ def can_sample(
         # Convert `minimum` to an integer, so that it is compared exactly with the buffer's size. In
         # float32, sizes above 2**24 would be rounded.
         least = jnp.uint32(min(math.ceil(least), 2**31))
-    metadata, per_env = Metadata(buffer), scalars.switch("per_env", per_env)
-    sizes, shard_axis = _stored_and_drawable(buffer), metadata.shard_axis(axis_name)
-    counts = event_counts(buffer) if isinstance(buffer, Buffer) and can_evict(buffer) else None
-    return _can_sample(
-        *sizes, counts, priority_sums(buffer), least, metadata.capacity_per_env, per_env, shard_axis
+    per_env = scalars.switch("per_env", per_env)
+    sizes, shard_axis = (
+        (buffer._streams.size, Ranked(buffer, drawable=True).sizes),
+        buffer._shard_axis(axis_name),
     )
+    counts = buffer._counts if isinstance(buffer, Buffer) and buffer._can_evict else None
+    sums = buffer._priorities and buffer._priorities.tree.top
+    return _can_sample(*sizes, counts, sums, least, buffer._capacity_per_env, per_env, shard_axis)
 
 
 def stats(buffer: Buffer | Ring | Pool) -> Stats:
@@ -112,18 +112,11 @@ def stats(buffer: Buffer | Ring | Pool) -> Stats:
     """
     check_store(buffer)
     return _stats(
-        *_stored_and_drawable(buffer), event_counts(buffer), Metadata(buffer).shard_axis()
+        buffer._streams.size,
+        Ranked(buffer, drawable=True).sizes,
+        buffer._counts,
+        buffer._shard_axis(),
     )
-
-
-def _stored_and_drawable(store: Store) -> tuple[jax.Array, jax.Array]:
-    """Returns `(stored, drawable)`, two counts of transitions per environment.
-
-    - `stored` counts all the transitions in the buffer.
-    - `drawable` counts the ones that may be sampled. The `starts` option can exclude some, such as
-      steps too new to begin a complete sequence.
-    """
-    return Ranked(store, drawable=False).sizes, Ranked(store, drawable=True).sizes
 
 
 @jit("shard_axis")

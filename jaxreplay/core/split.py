@@ -25,7 +25,6 @@ from flax import struct
 from jaxreplay.aliases import Key, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.options import Starts
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.read import Ranked
 from jaxreplay.storage.store import Store
 from jaxreplay.xla.barriers import materialize
@@ -66,7 +65,7 @@ def validation_split(key: Key, share: Scalar) -> tuple[Split, Split]:
         >>> seen & set(jrp.sample(ring, jax.random.key(2), 500, split=validation).data.tolist())
         set()
     """
-    return make_split(scalars.prng_key(key), scalars.scalar("share", share, maximum=1))
+    return _make_split(scalars.prng_key(key), scalars.scalar("share", share, maximum=1))
 
 
 def check_split(split: Any) -> Split | None:
@@ -86,7 +85,7 @@ def check_stays_on_side(
 
     `read` names the argument that asks for those steps, such as "n_step=3".
     """
-    starts, steps = Metadata(store).starts or Starts(), burn_in + length
+    starts, steps = store._starts_option or Starts(), burn_in + length
     if steps == 1 or (starts.episodes and not cross_episodes):
         return
     # Each start owns `period` steps, which begin with its burn-in. Without `cross_episodes`, the
@@ -98,7 +97,7 @@ def check_stays_on_side(
         "episode's first step, so read whole episodes, or move each draw to a random step with "
         "shift"
     )
-    if not Metadata(store).has_episodes or cross_episodes:
+    if not store._has_episodes or cross_episodes:
         remedy = (
             f"starts=Starts({length}, burn_in={burn_in}, period={steps}, cross_episodes=True), so "
             f"that no reads overlap"
@@ -132,7 +131,7 @@ class Split(struct.PyTreeNode):
 
 
 @jit()
-def make_split(key: Key, share: jax.Array) -> tuple[Split, Split]:
+def _make_split(key: Key, share: jax.Array) -> tuple[Split, Split]:
     """Returns the training side and the validation side. `share` is the validation fraction."""
     held_out = jnp.round(share.astype(jnp.float32).clip(0, 1) * _SPAN).astype(jnp.uint32)
     cells, few = jnp.minimum(held_out, _SPAN - held_out), held_out <= _SPAN // 2

@@ -237,11 +237,8 @@ class Staged(struct.PyTreeNode):
                 f"num_envs={num_envs}. Pass the same num_envs to both."
             )
         steps, added = self._packing.as_tree(self._packing.split(self._packed))
-        if mask is None:
-            return steps, added
-        mask = arrays.flags("mask", mask)
-        arrays.check_shape("mask", mask, arrays.Axes(shape=added.shape, hints=False))
-        return steps, added & mask
+        mask = arrays.mask(mask, arrays.Axes(shape=added.shape, hints=False))
+        return steps, added if mask is None else added & mask
 
 
 def reject_staged(steps: Any) -> None:

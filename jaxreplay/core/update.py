@@ -17,7 +17,6 @@ from jaxreplay.core.validate import GradientGuard, as_draw, check_priorities
 from jaxreplay.records import Draw, Index
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counters import Counts
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.slots import Slots
 from jaxreplay.storage.store import (
     AnyKind,
@@ -29,7 +28,6 @@ from jaxreplay.storage.store import (
     check_store,
     compiled,
 )
-from jaxreplay.xla.barriers import after
 from jaxreplay.xla.indexing import last_of_each
 from jaxreplay.xla.sharding import Partition
 
@@ -103,7 +101,7 @@ def update_extras(
     """
     check_store(buffer, Buffer)
     index = as_draw(index).index
-    leaves = _check_partial_update("extras", extras, Metadata(buffer).spec.extras, index)
+    leaves = _check_partial_update("extras", extras, buffer._spec.extras, index)
     return _set_extras(buffer, index, leaves, donate=donate)
 
 
@@ -137,9 +135,9 @@ def update_rewards(
     """
     check_store(buffer, Buffer)
     index = as_draw(index).index
-    spec = Metadata(buffer).spec.reward
+    spec = buffer._spec.reward
     reward = pytrees.conform("reward", reward, spec, _axes_of(index))
-    if not Metadata(buffer).differentiable:
+    if not buffer._differentiable:
         [reward] = GradientGuard("reward", spec, in_header=((),))([reward])
     return _set_rewards(buffer, index, reward, donate=donate)
 
@@ -171,7 +169,7 @@ def update_items(
     """
     check_store(ring, Ring | Pool)
     index = as_draw(index).index
-    leaves = _check_partial_update("data", data, Metadata(ring).spec, index)
+    leaves = _check_partial_update("data", data, ring._spec, index)
     return _set_items(ring, index, leaves, donate=donate)
 
 
@@ -195,37 +193,41 @@ def _axes_of(index: Index) -> arrays.Axes:
 # The `set_` functions skip any index whose transition has since been overwritten or removed.
 
 
-def set_priorities(store: AnyKind, index: Index, priority: jax.Array) -> AnyKind:
+@compiled(index=Partition.BATCH, priority=Partition.BATCH, returns=Partition.ENVS)
+def _set_priorities(store: AnyKind, index: Index, priority: jax.Array) -> AnyKind:
     """Sets the priorities of the transitions at `index`.
 
     A NaN or infinite priority is skipped, and is added to the `refused` count in `stats`.
     """
     assert store._priorities is not None
-    priority, axis = jax.lax.stop_gradient(priority), Metadata(store).shard_axis()
+    priority, axis = jax.lax.stop_gradient(priority), store._shard_axis()
     (env, slot, _, valid), finite = store._streams.locate(index), jnp.isfinite(priority)
-    return _after_locating(store, valid).replace(
+    return store._after_locating(valid).replace(
         _priorities=store._priorities.update(Slots(slot, valid & finite, env), priority, axis),
-        _counts=_count_rejected(store, index, valid & ~finite),
+        _counts=count_rejected_updates(store, index, valid & ~finite),
     )
 
 
-def set_extras(buffer: Buffer, index: Index, leaves: _SomeLeaves) -> Buffer:
+@compiled(index=Partition.BATCH, leaves=Partition.BATCH, returns=Partition.ENVS)
+def _set_extras(buffer: Buffer, index: Index, leaves: _SomeLeaves) -> Buffer:
     buffer, extras = _set_leaves(buffer, buffer._extras, index, leaves)
     return buffer.replace(_extras=extras)
 
 
-def set_items(store: RingOrPool, index: Index, leaves: _SomeLeaves) -> RingOrPool:
+@compiled(index=Partition.BATCH, leaves=Partition.BATCH, returns=Partition.ENVS)
+def _set_items(store: RingOrPool, index: Index, leaves: _SomeLeaves) -> RingOrPool:
     store, items = _set_leaves(store, store._items, index, leaves)
     return store.replace(_items=items)
 
 
-def set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
+@compiled(index=Partition.BATCH, reward=Partition.BATCH, returns=Partition.ENVS)
+def _set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
     """Sets the rewards at `index`. If an index is repeated, its last reward is stored."""
     (env, slot, _, valid), headers = buffer._streams.locate(index), buffer._rows
     address = last_of_each(headers.write_address(Slots(slot, valid, env)))
     return buffer.replace(
         _rows=headers.write_rewards(address, cast(reward, headers.reward_spec)),
-        _counts=_count_rejected(buffer, index, jnp.zeros_like(valid)),
+        _counts=count_rejected_updates(buffer, index, jnp.zeros_like(valid)),
     )
 
 
@@ -243,22 +245,11 @@ def _set_leaves(
     fits = rows_that_fit(leaves, specs, index.shape)
     address = last_of_each(columns.write_address(Slots(slot, valid & fits, env)))
     written = columns.write_at(address, jax.tree.unflatten(structure, cast(leaves, specs)))
-    counts = _count_rejected(store, index, valid & ~fits)
-    return _after_locating(store, valid).replace(_counts=counts), written
+    counts = count_rejected_updates(store, index, valid & ~fits)
+    return store._after_locating(valid).replace(_counts=counts), written
 
 
-def _after_locating(store: AnyKind, valid: jax.Array) -> AnyKind:
-    """Returns `store` unchanged, but makes a pool's next insert wait until `valid` is computed.
-
-    A pool reads a large array to find out which indices are stale, and `insert` writes to that
-    array. Without the wait, XLA would copy the array to keep its old values for the read.
-    """
-    if not isinstance(store, Pool):
-        return store
-    return store.replace(_streams=store._streams.replace(size=after(store._streams.size, valid)))
-
-
-def _count_rejected(store: Store, index: Index, rejected: jax.Array) -> Counts:
+def count_rejected_updates(store: Store, index: Index, rejected: jax.Array) -> Counts:
     """Returns the counters for `stats`, with the number of rejected updates added to `refused`.
 
     An update also counts as rejected if its index refers to a transition on another device.
@@ -268,17 +259,3 @@ def _count_rejected(store: Store, index: Index, rejected: jax.Array) -> Counts:
     # added to environment 0, which is cheaper than adding each update to its own environment.
     first = store._streams.envs == 0
     return store._counts.add(refused=jnp.where(first, rejected.sum(dtype=jnp.int32), 0))
-
-
-_set_priorities = compiled(index=Partition.BATCH, priority=Partition.BATCH, returns=Partition.ENVS)(
-    set_priorities
-)
-_set_extras = compiled(index=Partition.BATCH, leaves=Partition.BATCH, returns=Partition.ENVS)(
-    set_extras
-)
-_set_items = compiled(index=Partition.BATCH, leaves=Partition.BATCH, returns=Partition.ENVS)(
-    set_items
-)
-_set_rewards = compiled(index=Partition.BATCH, reward=Partition.BATCH, returns=Partition.ENVS)(
-    set_rewards
-)

@@ -16,7 +16,6 @@ from jaxreplay.checks.overflow import RepeatChecker
 from jaxreplay.checks.pytrees import names_of
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.records import Draw, Index, MaskedTransition, Transition
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.packing import stored_dtype
 from jaxreplay.storage.store import Store, check_prioritized
 
@@ -74,7 +73,7 @@ class StepChecker:
         """
         steps, own_masks = self.without_masks(steps)
         if self._transitions:
-            steps = as_transition(self._name, steps)
+            steps = _as_transition(self._name, steps)
         axes = self.envs
         if self._has_time_axis:
             axes = arrays.Axes(("time", *axes.names), (self._count_steps(steps), *axes.shape))
@@ -92,7 +91,7 @@ class StepChecker:
     def unchecked_values(self, step: PyTree) -> list[Any]:
         """Returns the flat list of the values in `step`, after checking only its structure."""
         if self._transitions and type(step) is not Transition:
-            step = as_transition(self._name, step)
+            step = _as_transition(self._name, step)
         return self.schema.flatten(step)
 
     def check_discount(self, leaves: list[AnyArray], mask: Any) -> None:
@@ -168,9 +167,9 @@ def _checker_for(store: Store, has_time_axis: bool) -> StepChecker:
     if (checker := _checkers.get(key)) is None:
         if len(_checkers) >= _MAX_CACHED_CHECKERS:
             _checkers.clear()
-        metadata = Metadata(store)
+        differentiable = "differentiable" in store._options
         checker = _checkers[key] = StepChecker(
-            metadata.spec, key[1], metadata.has_episodes, has_time_axis, metadata.differentiable
+            store._spec, key[1], store._has_episodes, has_time_axis, differentiable
         )
     return checker
 
@@ -203,7 +202,7 @@ def as_draw(index: Any, name: str = "index") -> Draw:
     return index
 
 
-def as_transition(name: str, steps: Any) -> Transition:
+def _as_transition(name: str, steps: Any) -> Transition:
     """Returns `steps` as a `Transition` whose `terminated` and `truncated` are booleans."""
     if type(steps) is Transition and _is_boolean(steps.terminated) and _is_boolean(steps.truncated):
         return steps
@@ -235,9 +234,7 @@ def without_masks(tree: PyTree) -> tuple[PyTree, list[Any]]:
 
 def check_mask(mask: Any, own_masks: list[Any], axes: arrays.Axes) -> Any:
     """Validates a write's `mask` and the masks from `without_masks`, and returns them combined."""
-    if mask is not None:
-        mask = arrays.flags("mask", mask)
-        arrays.check_shape("mask", mask, axes)
+    mask = arrays.mask(mask, axes)
     if not own_masks:
         return mask
     own = arrays.flags("transition.mask", own_masks[0])

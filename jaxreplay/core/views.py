@@ -18,8 +18,7 @@ from jaxreplay.checks import arrays, scalars
 from jaxreplay.checks.series import spread
 from jaxreplay.core.validate import as_draw
 from jaxreplay.records import Batch, Draw, Index, Items, ItemSequence, Location, Sequence
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Cursor, Ranked
+from jaxreplay.storage.read import BufferCursor, Cursor, Ranked
 from jaxreplay.storage.store import (
     Buffer,
     Pool,
@@ -87,7 +86,7 @@ def read_transitions(buffer: Buffer, drawn: Draw, horizon: Horizon) -> Batch:
 
     This is `transitions` without the argument checks and the jit.
     """
-    start = Cursor.at(buffer, drawn.index)
+    start = BufferCursor.at(buffer, drawn.index)
     ahead = start.window(0, horizon.most)
     headers, (extras, index) = ahead.header(), start.extras(drawn.index)
     # `sum_steps` finds the end of an episode from `terminated` and `truncated` alone. That is
@@ -129,7 +128,7 @@ class Horizon(struct.PyTreeNode):
 def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Horizon:
     """Validates the options for n-step transitions, and returns them together as a `Horizon`."""
     most, n_step = scalars.horizon(n_step, max_n_step)
-    if not isinstance(store, Buffer) and (most > 1 or n_step is not None or gamma is not None):
+    if not store._has_episodes and (most > 1 or n_step is not None or gamma is not None):
         raise ValueError(
             f"A {type(store).__name__.lower()} has no rewards or episodes, so n_step, max_n_step "
             f"and gamma do not apply. Leave them out, or store transitions in a buffer from init."
@@ -143,7 +142,7 @@ def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Hor
         )
     # An n-step transition comes from one environment, so there is no point in reading more steps
     # than one environment can store.
-    return Horizon(min(most, Metadata(store).capacity_per_env), n_step, gamma)
+    return Horizon(min(most, store._capacity_per_env), n_step, gamma)
 
 
 def sum_steps(stored: jax.Array, steps: Any, horizon: Horizon) -> dict[str, Any]:
@@ -281,7 +280,7 @@ def read_sequences(
 
     This is `sequences` for a `Buffer`, without the argument checks and the jit.
     """
-    start = Cursor.at(buffer, drawn.index)
+    start = BufferCursor.at(buffer, drawn.index)
     window = start.window(burn_in, length, fused=True)
     headers = window.header()
     if not cross_episodes:
@@ -400,13 +399,13 @@ def peek(buffer: Buffer | Ring | Pool, count: int | None = None, *, skip: Intege
         ([5, 6, 0], [True, True, False])
     """
     check_store(buffer)
-    count = Metadata(buffer).capacity_per_env if count is None else check_count(buffer, count)
+    count = buffer._capacity_per_env if count is None else check_count(buffer, count)
     return _peek(buffer, count, scalars.counter("skip", skip))
 
 
 def check_count(store: Store, count: Any) -> int:
     """Returns `count` as an int, and raises unless it is from 1 to the capacity per environment."""
-    count, capacity_per_env = scalars.whole_number("count", count), Metadata(store).capacity_per_env
+    count, capacity_per_env = scalars.whole_number("count", count), store._capacity_per_env
     if count > capacity_per_env:
         raise ValueError(
             f"count is {count}, but each environment holds only {capacity_per_env} items. Pass "
@@ -415,12 +414,9 @@ def check_count(store: Store, count: Any) -> int:
     return count
 
 
-def read_items(store: Store, drawn: Draw) -> Items:
-    """Reads the items at `drawn.index`. This is `items` without the argument checks and the jit."""
-    return _items_at(Cursor.at(store, drawn.index), drawn)
-
-
-def _items_at(at: Cursor, drawn: Draw) -> Items:
+def read_items(store: Store, drawn: Draw, fused: bool = False) -> Items:
+    """This is `items` without the checks and the jit."""
+    at = Cursor.at(store, drawn.index, fused=fused)
     return Items(at.as_added(), drawn.index, at.valid, **at.weights(drawn))
 
 
@@ -437,10 +433,14 @@ def read_oldest(store: Store, count: int, skip: jax.Array | int) -> Items:
     index = stored.index(env, jnp.where(valid, row + skip, 0), valid)
     if store.num_envs is None:
         index = jax.tree.map(lambda leaf: leaf[:, 0], index)
-    return _items_at(Cursor.at(store, index, fused=isinstance(store, Ring)), as_draw(index))
+    return read_items(store, as_draw(index), fused=isinstance(store, Ring))
 
 
-compiled_items = compiled(drawn=Partition.BATCH, returns=Partition.BATCH)(read_items)
+@compiled(drawn=Partition.BATCH, returns=Partition.BATCH)
+def compiled_items(store: Store, drawn: Draw) -> Items:
+    return read_items(store, drawn)
+
+
 _peek = compiled(returns=Partition.ENVS_AFTER_TIME, static=("count",))(read_oldest)
 
 
@@ -509,9 +509,6 @@ def locate(buffer: Buffer | Ring, index: Draw | Index) -> Location:
 def _locate(store: Store, index: Index) -> Location:
     at = Cursor.at(store, index)
     remaining = at.remaining()
-    if isinstance(store, Ring):
-        finished = jnp.zeros_like(at.valid)
-        return Location(at.env(), at.preceding(), remaining, at.age(), finished, at.valid)
     finished = at.moved(remaining).ends_episode()
     return Location(at.env(), at.step(), remaining, at.age(), finished, at.valid)
 

@@ -107,7 +107,7 @@ def find_boundaries(
     """Returns the table's episode ends. Raises ValueError if its columns contradict each other."""
     rows, kind = table.rows, table.source.kind
     first_row, last_row = np.arange(rows) == 0, np.arange(rows) == rows - 1
-    flags = {name: team_flags(table, roles, name) for name in table.flags if name in roles}
+    flags = {name: _team_flags(table, roles, name) for name in table.flags if name in roles}
 
     def of(*wanted: str) -> dict[str, Flags]:
         return {name: own for name, own in flags.items() if roles[name] in wanted}
@@ -118,14 +118,14 @@ def find_boundaries(
     last = any_of(markers.values(), rows) | (last_row & bool(markers or kind == "episode"))
     flagged = any_of(of(*_FINAL_FLAGS, *_END_FLAGS).values(), rows)
     if not (shows_every_end := bool(markers or of("ends"))):
-        flagged |= any_of(of(*DISCOUNTS).values(), rows) & ~(first_row & is_shifted(roles))
+        flagged |= any_of(of(*DISCOUNTS).values(), rows) & ~(first_row & _is_shifted(roles))
     final = _final_rows(table, roles, flags, last | last_row, flagged)
 
     def on_steps(marked: Flags) -> Flags:
         return (marked | rows_before(marked & final)) & ~final
 
     for name, own in of(*_END_FLAGS, *DISCOUNTS).items() if final.any() else ():
-        has_fixed_row = roles[name] in DISCOUNTS or is_shifted(roles)
+        has_fixed_row = roles[name] in DISCOUNTS or _is_shifted(roles)
         flags[name] = at_steps(own, roles) & ~final if has_fixed_row else on_steps(own)
     is_end, data_end = on_steps(last | (final & ~last_row)), on_steps(last_row)
     for name, ends in of("ends").items():
@@ -203,7 +203,7 @@ def _final_rows(
                 f"has its next observation. Give the column another role in columns=."
             )
         return any_of((flags[name] for name in valids), table.rows)
-    if is_shifted(roles):
+    if _is_shifted(roles):
         return last | flagged
     return last | any_of((flags[name] for name in with_role(roles, "is_terminal")), table.rows)
 
@@ -216,7 +216,7 @@ def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limi
         )
     for name in with_role(roles, "step_index"):
         counter = table.flags[name]
-        if (team_flags(table, roles, name)[:-1] & (counter[1:] > counter[:-1])).any():
+        if (_team_flags(table, roles, name)[:-1] & (counter[1:] > counter[:-1])).any():
             raise ValueError(
                 f"data[{name!r}] skips steps, so the reader cannot count up to max_episode_steps. "
                 f"Leave out max_episode_steps, and flag the time limits in a 'truncated' column."
@@ -264,7 +264,7 @@ def with_role(roles: Roles, *wanted: str) -> list[str]:
     return [name for name, role in roles.items() if role in wanted]
 
 
-def is_shifted(roles: Roles) -> bool:
+def _is_shifted(roles: Roles) -> bool:
     """Returns whether a step's reward and flags are in the row of the observation it led to."""
     has_previous = with_role(roles, "previous_actions", "previous_rewards")
     return bool(has_previous) and not with_role(roles, "rewards")
@@ -272,7 +272,7 @@ def is_shifted(roles: Roles) -> bool:
 
 def at_steps(values: np.ndarray, roles: Roles) -> np.ndarray:
     """Moves a column of flags or discounts to the rows in which their steps start."""
-    return rows_before(values) if is_shifted(roles) else values
+    return rows_before(values) if _is_shifted(roles) else values
 
 
 def as_flags(name: str, values: np.ndarray) -> Flags:
@@ -285,7 +285,7 @@ def as_flags(name: str, values: np.ndarray) -> Flags:
     return values.astype(bool)
 
 
-def team_flags(table: Gathered, roles: Roles, name: str) -> Flags:
+def _team_flags(table: Gathered, roles: Roles, name: str) -> Flags:
     """Returns True where a column marks an episode's end. That is when every agent's has ended."""
     role, values = roles[name], table.flags[name]
     if values.ndim > 1 and role not in (*AGENT_FLAGS, *DISCOUNTS):
@@ -312,7 +312,7 @@ def _flags(name: str, values: np.ndarray, roles: Roles) -> Flags:
     if role == "episode_index":
         return rows_before_change(values)
     if role not in ("discounts", "step_discounts", "step_type", "step_index"):
-        if values.dtype.kind == "f" and is_shifted(roles):
+        if values.dtype.kind == "f" and _is_shifted(roles):
             values = np.nan_to_num(values, nan=role == "masks")  # a first row's flag is padding
         return as_flags(name, values) ^ (role in ("masks", "valids"))
     if values.dtype.kind in "OSU" or (role == "step_type" and not np.isin(values, (0, 1, 2)).all()):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
@@ -15,6 +14,7 @@ from rich.progress import Progress
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.arrays import kind_of, size_of
+from jaxreplay.checks.overflow import first_overflow
 from jaxreplay.checks.pytrees import check_structure
 from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.core.add import extend_with_cuts
@@ -133,19 +133,14 @@ def check_no_overflow(steps: PyTree, stored: PyTree) -> None:
     leaves = jax.tree_util.tree_leaves_with_path(steps)
     for (path, leaf), like in zip(leaves, jax.tree.leaves(stored), strict=True):
         dtype = jax.dtypes.canonicalize_dtype(like.dtype)
-        if leaf.dtype == dtype:
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            cast = leaf.astype(dtype)
-        is_float = jnp.issubdtype(dtype, jnp.inexact)
-        if (lost := np.isfinite(leaf) & ~np.isfinite(cast) if is_float else cast != leaf).any():
+        if leaf.dtype != dtype and (value := first_overflow(leaf, dtype)) is not None:
             fixes = [f"convert it to {leaf.dtype} in the first episode too"] * (
                 like.dtype != leaf.dtype and dtype.itemsize < 4
             )
             if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
                 fixes.append("enable jax_enable_x64 if it needs 64 bits")
             raise ValueError(
-                f"{jax.tree_util.keystr(path).lstrip('.')} contains {leaf[lost][0]}, which would "
+                f"{jax.tree_util.keystr(path).lstrip('.')} contains {value}, which would "
                 f"overflow the {dtype} that it is stored as. Rescale it, or "
                 f"{' and '.join(fixes) or 'give every episode the same dtype'}."
             )

@@ -13,18 +13,15 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from typing_extensions import Unpack
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checkpoints.arguments import decode_spec, encode_spec
-from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.packages import require
 from jaxreplay.checks.pytrees import path_name
 from jaxreplay.checks.scalars import is_key
-from jaxreplay.chunks import rows_per_chunk
-from jaxreplay.core.size import size, stats
+from jaxreplay.core.size import size
 from jaxreplay.datasets.convert import Chunk, Part, Summary, take_rows
 from jaxreplay.datasets.episode_ends import as_flags
 from jaxreplay.datasets.fill import Filler, InitOptions, NewBuffer, Report, progress_bar
@@ -33,10 +30,8 @@ from jaxreplay.datasets.layouts import Given, check_columns
 from jaxreplay.datasets.sources import errors_located_in, lookup, read
 from jaxreplay.envs.gymnasium import map_space
 from jaxreplay.records import Transition
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Cursor, Ranked
+from jaxreplay.storage.read import BufferCursor, scan
 from jaxreplay.storage.store import Buffer, check_store
-from jaxreplay.xla.jitting import jit
 
 # `to_minari` saves the pytree structure of `extras` in the dataset's metadata, under the first key.
 # It sets the second in the metadata of an episode that lacks its first steps or was cut short.
@@ -176,12 +171,12 @@ def to_minari(
         2
     """
     check_store(buffer, Buffer)
-    if Metadata(buffer).shards is not None:
+    if buffer._shards is not None:
         raise ValueError(
             "to_minari cannot export a sharded buffer. Save the buffer with jaxreplay.save, load "
             "it onto one device, and export the loaded buffer."
         )
-    minari, spec = require("minari", "datasets"), Metadata(buffer).spec
+    minari, spec = require("minari", "datasets"), buffer._spec
     if spec.discount is not None:
         raise ValueError(
             "Minari has no field for a step's discount, and this buffer stores discounts. Use "
@@ -304,28 +299,21 @@ def _removed_on_failure(dataset_id: str) -> Iterator[None]:
 
 def _episodes(buffer: Buffer, advance: Any) -> Iterator[tuple[Transition, bool]]:
     """Yields each episode as NumPy arrays, and whether its first steps are gone or it was cut."""
-    rows = min(rows_per_chunk(size_of(Metadata(buffer).spec)), Metadata(buffer).capacity_per_env)
-    for env, stored in enumerate(stats(buffer).sizes.tolist()):
-        running: list[Any] = []
-        for first in range(0, stored, rows):
-            count = min(rows, stored - first)
-            chunk = jax.device_get(_read(buffer, env, first + np.arange(rows) % count))
-            ends = np.flatnonzero((chunk[0].terminated | chunk[0].truncated)[:count]) + 1
-            for start, stop in itertools.pairwise(sorted({0, *ends, count})):
-                running.append(take_rows(chunk, slice(start, stop)))
-                if stop in ends or first + stop == stored:
-                    steps, step, cut = jax.tree.map(lambda *x: np.concatenate(x), *running)
-                    yield steps, bool(step[0] or cut[-1])
-                    running = []
-            advance(count)
+    running: list[Any] = []
+    for _, (chunk, ends) in scan(buffer, _read, buffer._spec):
+        for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(ends) + 1, len(ends)})):
+            running.append(take_rows(chunk, slice(start, stop)))
+            if ends[stop - 1]:
+                steps, step, cut = jax.tree.map(lambda *x: np.concatenate(x), *running)
+                yield steps, bool(step[0] or cut[-1])
+                running = []
+        advance(len(ends))
 
 
-@jit()
-def _read(buffer: Buffer, env: jax.Array, rank: jax.Array) -> tuple[Any, ...]:
-    """Returns the `rank`-th oldest transitions of `env`, their step numbers and `Header.cut`."""
-    env, rank = jnp.full(rank.shape, env, jnp.int32), rank.astype(jnp.int32)
-    at = Cursor.at(buffer, Ranked(buffer, drawable=False).index(env, rank, jnp.array(True)))
-    return at.as_added(), at.step(), at.header().cut
+def _read(at: BufferCursor) -> tuple[Any, jax.Array]:
+    """Returns `(transitions, step numbers, Header.cut)`, and where the stored episodes end."""
+    steps = at.as_added()
+    return (steps, at.step(), at.header().cut), steps.terminated | steps.truncated | (at.age() == 0)
 
 
 def _info_names(extras: PyTree) -> PyTree:

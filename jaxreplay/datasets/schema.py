@@ -209,7 +209,7 @@ class Schema:
         roles = {name: form.meanings.get(role, role) for name, role in standard.items()}
         with contextlib.suppress(ValueError):
             found = find_boundaries(table, roles, self._limit, Terminations())
-            return form.ends_with_reward or is_padded_as(form, table, roles, found)
+            return form.ends_with_reward or _is_padded_as(form, table, roles, found)
         return False
 
     def _decide(self, head: list[Gathered]) -> None:
@@ -272,7 +272,7 @@ class Schema:
                     errors.extend([error] * self._may_assume(reading.form))
                     return False
                 padded.append(
-                    reading.form is self._form or is_padded_as(reading.form, table, roles, found)
+                    reading.form is self._form or _is_padded_as(reading.form, table, roles, found)
                 )
                 if not (padded[-1] or reading.form.ends_with_reward):
                     return False
@@ -327,13 +327,13 @@ class Schema:
         self, table: Gathered, roles: Roles, found: Boundaries, names: list[str]
     ) -> list[str]:
         """Returns the arguments with which a reader gives the columns `names` these `roles`."""
-        losses, ways = find_losses(table, roles, found), {}
+        losses, ways = _find_losses(table, roles, found), {}
         for layout, form in () if self.layout else fitting_forms(self._present, self._columns):
-            fits = form.assumed or is_padded_as(form, table, roles, found)
+            fits = form.assumed or _is_padded_as(form, table, roles, found)
             if fits and self._roles(table, _Reading(form.meanings)) == roles:
                 ways[f"layout={layout!r}"] = unexpected(losses, table, found, [form], True)
         if not (
-            losses.padding.any() or (with_role(roles, "rewards") and starts_with_nan(table, found))
+            losses.padding.any() or (with_role(roles, "rewards") and _starts_with_nan(table, found))
         ):
             ways[advice(self._columns, {name: roles[name] for name in names})] = losses
         drop = ", incomplete_steps='drop'" * (self._incomplete_steps == "raise")
@@ -369,7 +369,7 @@ class Schema:
         """Decides to store each column of discounts that says more than where steps terminate."""
         seen: dict[str, set[float]] = {}
         for table in (x for x in head if with_role(x.roles, "masks", "discounts")):
-            for name, values in unstored_discounts(table, *self._find(table, self._readings[0])):
+            for name, values in _unstored_discounts(table, *self._find(table, self._readings[0])):
                 seen.setdefault(name, set()).update(values)
         for name, values in seen.items():
             if len(values) > 1 or 0 in values:
@@ -378,7 +378,7 @@ class Schema:
                 self._gammas[name] = values.pop()
 
     def _check_discounts(self, table: Gathered, roles: Roles, found: Boundaries) -> None:
-        for name, values in unstored_discounts(table, roles, found):
+        for name, values in _unstored_discounts(table, roles, found):
             if others := values - {self._gammas.get(name, 1)}:
                 message = (
                     f"data[{name!r}] is {min(others):g} in a step that does not terminate. To "
@@ -394,7 +394,7 @@ class Schema:
 
     def _check_losses(self, table: Gathered, roles: Roles, found: Boundaries) -> int:
         """Returns the number of dropped rows, or raises ValueError if nobody agreed to drop one."""
-        losses, forms = find_losses(table, roles, found), [x.form for x in self._readings]
+        losses, forms = _find_losses(table, roles, found), [x.form for x in self._readings]
         incomplete, padding, _ = unexpected(losses, table, found, forms, bool(self.layout))
         if self._incomplete_steps == "warn":
             self._rows_to_warn_about += int((incomplete | padding).sum())
@@ -436,20 +436,20 @@ class Losses(NamedTuple):
     misplaced: bool
 
 
-def find_losses(table: Gathered, roles: Roles, found: Boundaries) -> Losses:
+def _find_losses(table: Gathered, roles: Roles, found: Boundaries) -> Losses:
     # An action of 0 is an ordinary action, so an incomplete step counts unless it is all NaN.
     values = table.data["actions"], table.data.get("rewards")
-    incomplete = has_value(values, found.lacks_next_obs & ~found.terminated, counts_zero=True)
+    incomplete = _has_value(values, found.lacks_next_obs & ~found.terminated, counts_zero=True)
     padding, misplaced = np.zeros_like(incomplete), False
     for role in ("actions", "rewards") if found.is_final_row.any() else ():
         column = table.data.get(role)
         padded, other = found.is_final_row & ~found.unfinished, found.first_rows & ~found.headless
         if is_previous := with_role(roles, f"previous_{role}"):
             padded, other = other, padded
-        incomplete |= has_value(column, found.headless if is_previous else found.unfinished)
-        if (filled := has_value(column, padded)).any():
+        incomplete |= _has_value(column, found.headless if is_previous else found.unfinished)
+        if (filled := _has_value(column, padded)).any():
             padding |= filled
-            is_blank_opposite = other.any() and not has_value(column, other).any()
+            is_blank_opposite = other.any() and not _has_value(column, other).any()
             misplaced |= bool(is_blank_opposite or (is_previous and role == "rewards"))
     return Losses(incomplete, padding, misplaced)
 
@@ -469,23 +469,23 @@ def unexpected(
     return Losses(incomplete, padding & (not is_free and (misplaced or not is_named)), misplaced)
 
 
-def is_padded_as(form: Form, table: Gathered, roles: Roles, found: Boundaries) -> bool:
+def _is_padded_as(form: Form, table: Gathered, roles: Roles, found: Boundaries) -> bool:
     """Returns whether the episodes' first and last rows look as they do in `form`."""
     actions, rewards = table.data["actions"], table.data.get("rewards")
     if form.padding == "nans":
-        return starts_with_nan(table, found)
+        return _starts_with_nan(table, found)
     if form.ends_with_reward:
-        at_end = all(has_value(column, found.last_rows).any() for column in (actions, rewards))
-        return at_end and not has_value(rewards, found.first_rows).any()
-    return form.padding == "anything" or not find_losses(table, roles, found).padding.any()
+        at_end = all(_has_value(column, found.last_rows).any() for column in (actions, rewards))
+        return at_end and not _has_value(rewards, found.first_rows).any()
+    return form.padding == "anything" or not _find_losses(table, roles, found).padding.any()
 
 
-def starts_with_nan(table: Gathered, found: Boundaries) -> bool:
+def _starts_with_nan(table: Gathered, found: Boundaries) -> bool:
     rewards = table.data.get("rewards")
-    return rewards is not None and not has_value(rewards, found.first_rows, counts_zero=True).any()
+    return rewards is not None and not _has_value(rewards, found.first_rows, counts_zero=True).any()
 
 
-def has_value(column: PyTree, rows: Flags, counts_zero: bool = False) -> Flags:
+def _has_value(column: PyTree, rows: Flags, counts_zero: bool = False) -> Flags:
     """Returns True in those of `rows` where `column` has something other than NaN or 0."""
     result, at = np.zeros(len(rows), bool), rows.nonzero()[0]
     for leaf in jax.tree.leaves(read(column, at)) if len(at) else ():
@@ -511,7 +511,7 @@ def step_discounts(table: Gathered, roles: Roles, found: Boundaries) -> np.ndarr
     return functools.reduce(np.multiply, (x.T.astype(float) for x in factors)).T
 
 
-def unstored_discounts(
+def _unstored_discounts(
     table: Gathered, roles: Roles, found: Boundaries
 ) -> Iterator[tuple[str, set[float]]]:
     """Yields each column that is read only for its terminations, and its other values' range."""

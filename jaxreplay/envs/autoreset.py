@@ -25,15 +25,15 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _PROBE_STEPS = 10
 
 
-def layers_of(env: Any) -> list[Any]:
+def _layers_of(env: Any) -> list[Any]:
     """Returns a vector environment's wrappers, outermost first, and then the environment itself."""
     wrapper = require("gymnasium", "gymnasium").vector.VectorWrapper
-    return [env, *layers_of(env.env)] if isinstance(env, wrapper) else [env]
+    return [env, *_layers_of(env.env)] if isinstance(env, wrapper) else [env]
 
 
 def transforms_observations(env: Any) -> bool:
     wrapper = require("gymnasium", "gymnasium").vector.VectorObservationWrapper
-    return any(isinstance(layer, wrapper) for layer in layers_of(env))
+    return any(isinstance(layer, wrapper) for layer in _layers_of(env))
 
 
 def find_mode(env: Any, given: Any) -> str:

@@ -136,7 +136,7 @@ class GymnasiumAdapter:
         """
         if self._obs is None:
             raise RuntimeError("Call the adapter's reset before its first step.")
-        action = as_action(self._action_space, action, self._resetting.shape)
+        action = _as_action(self._action_space, action, self._resetting.shape)
         with self._protecting_steps():
             # `[()]` turns a 0-d array into a scalar, because some environments use the action as a
             # dict key and arrays are not hashable.
@@ -288,7 +288,7 @@ class GymnasiumAdapter:
         return autoreset.equal_leaves(self._view(single), _row_of(self._view(batch), row))
 
     def _copy(self, obs: Any) -> PyTree:
-        return copy_of(self._obs_space, obs)
+        return _copy_of(self._obs_space, obs)
 
     def _view(self, obs: Any) -> PyTree:
         return map_space(lambda _, leaf: np.asarray(leaf), self._obs_space, obs)
@@ -366,7 +366,7 @@ def spec_of(space: Any) -> PyTree:
     return map_space(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), space)
 
 
-def as_action(space: Any, action: Any, envs: Shape) -> PyTree:
+def _as_action(space: Any, action: Any, envs: Shape) -> PyTree:
     """Returns a copy of `action`, converted to the dtypes of the Gymnasium action space `space`.
 
     Some environments reject any other dtype. `envs` is the batch shape that the action must have:
@@ -388,7 +388,7 @@ def as_action(space: Any, action: Any, envs: Shape) -> PyTree:
     return map_space(convert, space, action)
 
 
-def copy_of(space: Any, value: Any) -> PyTree:
+def _copy_of(space: Any, value: Any) -> PyTree:
     """Returns a NumPy copy of `value`, an observation or a batch of observations from `space`.
 
     The copy is needed because an environment may overwrite its own arrays in a later step.

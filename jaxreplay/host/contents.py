@@ -33,7 +33,6 @@ from jaxreplay.host.transfers import Packed, on_cpu
 from jaxreplay.options import FrameStack, stacked_leaves
 from jaxreplay.records import Transition
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.priority_tree import SumTree
 from jaxreplay.storage.slots import Slots
 from jaxreplay.storage.store import Buffer
@@ -125,8 +124,8 @@ class Contents:
         self._can_sample: bool | None = None
         self._program_for = functools.lru_cache(64)(_program_of_its_own)
 
-        metadata, self._envs = Metadata(self.shapes), self.shapes.num_envs or 1
-        slots, step_bytes = metadata.observation_slots, arrays.size_of(metadata.spec)
+        self._envs = self.shapes.num_envs or 1
+        slots, step_bytes = self.shapes._observations.slots, arrays.size_of(self.shapes._spec)
         self._block_shapes = {
             # A step takes up to two rows of frames, and a block must not use any row twice.
             (max(min(steps, _BLOCK_BYTES // (envs * step_bytes), slots // 2), 1), envs)
@@ -304,7 +303,7 @@ def _program_of_its_own(structure: Any, function: Any, static: Any) -> Callable[
 
 
 def _with_block(buffer: Buffer, block: _WaitingSteps) -> Buffer:
-    specs, structure = jax.tree.flatten(Metadata(buffer).spec)
+    specs, structure = jax.tree.flatten(buffer._spec)
     typed = [
         keys_from_data(leaf, spec.dtype) if scalars.is_key(spec.dtype) else leaf
         for leaf, spec in zip(block.leaves, specs, strict=True)
@@ -314,7 +313,7 @@ def _with_block(buffer: Buffer, block: _WaitingSteps) -> Buffer:
         written = jax.tree.map(lambda leaf: leaf[:, 0], written)
     if block.envs is None:
         return append(buffer, *written)
-    return append_to_some(buffer, block.envs, *written)
+    return _append_to_some(buffer, block.envs, *written)
 
 
 # Adds steps to a few of a buffer's environments, at a cost that the others do not add to.
@@ -336,7 +335,7 @@ class _SomeTree(SumTree):
         return super().set(at._replace(env=self.envs[at.envs]), values, distinct)
 
 
-def append_to_some(buffer: Buffer, envs: jax.Array, *steps: Any) -> Buffer:
+def _append_to_some(buffer: Buffer, envs: jax.Array, *steps: Any) -> Buffer:
     """Does what `append` does, for steps whose axis 1 has the different environments `envs`."""
 
     def is_shared(part: Any) -> bool:

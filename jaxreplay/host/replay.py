@@ -18,7 +18,7 @@ from typing_extensions import Self, Unpack
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import scalars
 from jaxreplay.core.sample import check_sample, check_sequences, compiled_sample
-from jaxreplay.core.samplers import Request, check_request, draw_requested
+from jaxreplay.core.samplers import Request, draw_requested
 from jaxreplay.core.size import can_sample, size, stats
 from jaxreplay.core.split import Split
 from jaxreplay.core.staging import Staged
@@ -352,8 +352,8 @@ class Replay:
             >>> replay.sample(2, gamma=0.5).discount.tolist()
             [0.5, 0.5]
         """
-        horizon, shapes = (n_step, max_n_step, gamma), self._contents.shapes
-        shape, *args = check_sample(shapes, batch_size, *horizon, *_in_order(**options))
+        shapes, request = self._contents.shapes, _request(options)
+        shape, *args = check_sample(shapes, batch_size, request, n_step, max_n_step, gamma)
         return self._sample(compiled_sample, (shape,), args, key, timeout)
 
     def sample_sequences(
@@ -396,7 +396,7 @@ class Replay:
         """
         shapes, shape = self._contents.shapes, scalars.batch_shape(batch_size)
         window = check_sequences(shapes, length, burn_in, cross_episodes, options.get("split"))
-        request = check_request(shapes, shape, *_in_order(**options))
+        request = _request(options).checked(shapes, shape)
         return self._sample(_sample_sequences, (shape, window), [request], key, timeout)
 
     def read(
@@ -709,16 +709,8 @@ class _ReplayDestination:
         return len(self.replay)
 
 
-def _in_order(
-    beta: Any = 1.0,
-    uniform: Any = False,
-    normalize: Any = True,
-    newest: Any = None,
-    per_env: Any = False,
-    split: Any = None,
-) -> tuple[Any, ...]:
-    """Returns `DrawOptions` as the last arguments of `check_request`."""
-    return beta, uniform, normalize, newest, per_env, split
+def _request(options: DrawOptions) -> Request:
+    return Request(**options, axis_name=None)
 
 
 def _sample_sequences(

@@ -29,9 +29,11 @@ from jaxreplay.checkpoints.arguments import (
 from jaxreplay.checkpoints.backends import Backend, DataFolder
 from jaxreplay.checkpoints.background import with_x64_setting
 from jaxreplay.checkpoints.compression import Table
-from jaxreplay.checkpoints.export import export_streams
-from jaxreplay.checkpoints.save_load import read_newest, write_groups
-from jaxreplay.checkpoints.tables import Outside, read_groups
+from jaxreplay.checkpoints.export import Extent, export_streams
+from jaxreplay.checkpoints.incremental import TableReader
+from jaxreplay.checkpoints.processes import Team
+from jaxreplay.checkpoints.save_load import Loading, write_checkpoint
+from jaxreplay.checkpoints.tables import Rows, fill, group_of, read_rows, read_streams
 from jaxreplay.checks import scalars
 from jaxreplay.core.create import init
 from jaxreplay.core.validate import describe_example
@@ -39,9 +41,7 @@ from jaxreplay.host.contents import Contents, Unsaved, has_handles
 from jaxreplay.host.frames import Frames, stack_of_handles
 from jaxreplay.host.transfers import on_cpu
 from jaxreplay.host.worker import Worker
-from jaxreplay.options import Prioritized
 from jaxreplay.records import Transition
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Buffer
 from jaxreplay.xla.sharding import placed_like
 
@@ -51,11 +51,11 @@ _KEY = "replay_key"  # the entry of the manifest that has the data of the next P
 
 def save(path: Any, worker: Worker, wait: bool, metadata: Any) -> Future[None] | None:
     """Does the work of `Replay.save`."""
-    place, metadata = backends.resolve(path), manifest.checked_metadata(metadata)
+    backend, metadata = backends.resolve(path), manifest.checked_metadata(metadata)
     directory, wait = worker.contents.directory, scalars.switch("wait", wait)
-    if directory and Path(str(place)).is_relative_to(directory):
+    if directory and Path(str(backend)).is_relative_to(directory):
         raise ValueError(
-            f"{place} is inside this Replay's directory, which must hold nothing else. Save to "
+            f"{backend} is inside this Replay's directory, which must hold nothing else. Save to "
             f"another folder."
         )
     job = background.Save(lambda: None, skippable=not wait)
@@ -63,9 +63,9 @@ def save(path: Any, worker: Worker, wait: bool, metadata: Any) -> Future[None] |
     def start() -> Future[None]:
         worker.check_open()
         job.write = with_x64_setting(
-            functools.partial(write, place, *worker.contents.snapshot(), metadata)
+            functools.partial(write, backend, *worker.contents.snapshot(), metadata)
         )
-        return background.submit(str(place), job)
+        return background.submit(str(backend), job)
 
     if not wait:
         return worker.call(start)
@@ -73,29 +73,43 @@ def save(path: Any, worker: Worker, wait: bool, metadata: Any) -> Future[None] |
     return None
 
 
-def write(place: Backend, contents: Contents, unsaved: Unsaved | None, metadata: Json) -> None:
+def write(backend: Backend, contents: Contents, unsaved: Unsaved | None, metadata: Json) -> None:
     """Saves the buffer of `contents`, with each handle replaced by its observation."""
     try:
-        _write(place, contents, unsaved, metadata)
+        _write(backend, contents, unsaved, metadata)
     finally:  # An error's traceback may keep these two objects alive for long.
         vars(contents).clear()
         if unsaved:
             unsaved.limits[:] = np.inf
 
 
-def _write(place: Backend, contents: Contents, unsaved: Unsaved | None, metadata: Json) -> None:
-    options: dict[str, Any] = _options_of(contents.buffer) | {"frame_stack": contents.frame_stack}
-    ordinary, outside = jax.eval_shape(lambda: init(contents.spec, **options)), None
-    if (frames := contents.frames) and unsaved:
-
-        def convert(env: np.ndarray, slot: np.ndarray, columns: Table) -> Table:
-            arrays = enumerate(frames.arrays)
-            return {f"obs_{n}": array.take(columns[f"obs_{n}"], axis=0) for n, array in arrays}
-
-        outside = Outside(ordinary, convert, unsaved.release)
+def _write(backend: Backend, contents: Contents, unsaved: Unsaved | None, metadata: Json) -> None:
+    options = contents.buffer._options | {"frame_stack": contents.frame_stack}
+    ordinary, group = (
+        jax.eval_shape(lambda: init(contents.spec, **options)),
+        group_of(contents.buffer, 0),
+    )
+    if contents.frames and unsaved:
+        extent = group.tables["observations"].extent
+        group.tables["observations"] = _FrameReader(contents, unsaved, extent, ordinary)
     description = describe("buffer", ordinary) | {"metadata": metadata}
     description[_KEY] = np.asarray(contents.key).tolist()
-    write_groups(place, description, {0: contents.buffer}, outside=outside)
+    write_checkpoint(backend, description, [group], Team(multiprocess=False))
+
+
+class _FrameReader(TableReader):
+    """Reads the observations that the handles stand for, and then lets actors overwrite them."""
+
+    def __init__(self, contents: Contents, unsaved: Unsaved, extent: Extent, like: Buffer) -> None:
+        super().__init__(contents.buffer, "observations", extent, like)
+        self._frames: Any = contents.frames
+        self._unsaved = unsaved
+
+    def read(self, env: np.ndarray, rank: np.ndarray) -> Table:
+        handles, arrays = super().read(env, rank), enumerate(self._frames.arrays)
+        columns = {f"obs_{n}": array.take(handles[f"obs_{n}"], axis=0) for n, array in arrays}
+        self._unsaved.release(env, rank)
+        return columns
 
 
 def load(
@@ -112,94 +126,99 @@ def load(
     from the saved key. `make(example, **options)` takes the arguments of `init`, and returns an
     empty `Replay` and its contents.
     """
-    example, errors = _check_like(like), list[ValueError]()
-
-    def attempt(data: DataFolder, saved: Json) -> Loaded | None:
-        on_error.close()  # A save by another process can make the reading start again.
-        ordinary = _saved_shapes(saved, example)
-        spec, stack = Metadata(ordinary).spec, Metadata(ordinary).frame_stack
-        read = functools.partial(_read, data, saved, ordinary, has_handles(spec, directory))
-        buffer = read(None) if resized else ordinary
-        try:
-            buffer = resize(buffer, **resized) if resized else buffer
-        except ValueError as error:  # The checkpoint is not to blame.
-            errors.append(error)
-            return None
-        replay, contents = make(spec, **_options_of(buffer) | {"frame_stack": stack})
-        on_error.callback(contents.close)
-        if not (frames := contents.frames):
-            contents.buffer = buffer if resized else read(None, contents.buffer)
-        elif not resized:
-            contents.buffer = read(functools.partial(_store, frames, None), contents.buffer)
-        else:
-            handles = frames.handle(*np.indices((buffer.num_envs or 1, frames.slots)))
-            contents.buffer, old = renumbered(buffer, handles)
-            order = np.argsort(old, axis=None)
-            read(functools.partial(_store, frames, (old.ravel()[order], handles.ravel()[order])))
-        if frames:
-            streams = export_streams(contents.buffer)
-            frames.newest[:] = (
-                streams["first_observation"].astype(np.int64) + streams["observations"] - 1
-            )
-            frames.ended[:] = streams["episode_steps"] == 0
+    example, error = _check_like(like), None
+    with contextlib.ExitStack() as on_error:
+        with Loading(backends.resolve(path)) as loading:
+            while not loading.is_done:
+                with loading.attempt() as (data, saved):
+                    on_error.close()  # This closes the `Replay` of an earlier attempt.
+                    ordinary = buffer = _saved_shapes(saved, example)
+                    if resized:
+                        as_handles = has_handles(ordinary._spec, directory)
+                        buffer = _read(
+                            data, saved, ordinary, _empty(ordinary, as_handles), None, as_handles
+                        )
+                        try:
+                            buffer = resize(buffer, **resized)
+                        except ValueError as cause:  # The checkpoint is not to blame.
+                            error = cause
+                            break
+                    options = buffer._options | {"frame_stack": ordinary._frame_stack}
+                    options.pop("differentiable", None)
+                    replay, contents = make(ordinary._spec, **options)
+                    on_error.callback(contents.close)
+                    _fill(contents, data, saved, ordinary, buffer if resized else None)
+        if error is not None:
+            raise error
         if continues and _KEY in saved:
             contents.key = on_cpu(np.resize(np.array(saved[_KEY], np.uint32), contents.key.shape))
-        return replay
-
-    with contextlib.ExitStack() as on_error:
-        if (replay := read_newest(backends.resolve(path), attempt)) is None:
-            raise errors[0]
         on_error.pop_all()
     return replay
 
 
+def _fill(
+    contents: Contents, data: DataFolder, saved: Json, ordinary: Buffer, resized: Buffer | None
+) -> None:
+    """Loads into `contents`. `resized` already has everything but the frames, in its new size."""
+    if not (frames := contents.frames):
+        contents.buffer = resized or _read(data, saved, ordinary, contents.buffer)
+        return
+    if resized is None:
+        contents.buffer = _read(data, saved, ordinary, contents.buffer, frames)
+    else:
+        handles = frames.handle(*np.indices((resized.num_envs or 1, frames.slots)))
+        contents.buffer, old = _renumbered(resized, handles)
+        order = np.argsort(old, axis=None)
+        old, new = old.ravel()[order], handles.ravel()[order]
+        for rows in read_rows(data, saved, range(ordinary.num_envs or 1), ordinary):
+            if rows.table == "observations":
+                # A saved observation may go to several rows of the frames, or to none.
+                first, end = (
+                    old.searchsorted(_handles(rows, ordinary), x) for x in ("left", "right")
+                )
+                row = np.repeat(np.arange(len(first)), end - first)
+                targets = new[np.arange(len(row)) + (end - (end - first).cumsum())[row]]
+                for number, array in enumerate(frames.arrays):
+                    array[targets] = rows.columns[f"obs_{number}"][row]
+    streams = export_streams(contents.buffer)
+    frames.newest[:] = streams["first_observation"].astype(np.int64) + streams["observations"] - 1
+    frames.ended[:] = streams["episode_steps"] == 0
+
+
+def _empty(ordinary: Buffer, as_handles: bool) -> Buffer:
+    spec, options = ordinary._spec, ordinary._options | {"differentiable": False}
+    if as_handles:
+        handle = jax.tree.map(lambda _: np.int32(0), spec.obs)
+        spec = spec.replace(obs=handle, next_obs=handle)
+        options["frame_stack"] = stack_of_handles(ordinary._frame_stack)
+    return init(spec, device=jax.local_devices(backend="cpu")[0], **options)
+
+
 def _read(
-    data: DataFolder, saved: Json, ordinary: Buffer, as_handles: bool, store: Any, empty: Any = None
+    data: DataFolder,
+    saved: Json,
+    ordinary: Buffer,
+    empty: Buffer,
+    frames: Frames | None = None,
+    as_handles: bool = False,
 ) -> Buffer:
-    """Returns the saved buffer. With handles, `store(handles, columns)` gets its observations."""
-    metadata, envs = Metadata(ordinary), range(ordinary.num_envs or 1)
-    if empty is None:
-        spec, options = metadata.spec, _options_of(ordinary)
-        if as_handles:
-            handle = jax.tree.map(lambda _: np.int32(0), spec.obs)
-            spec = spec.replace(obs=handle, next_obs=handle)
-            options["frame_stack"] = stack_of_handles(metadata.frame_stack)
-        empty = init(spec, device=jax.local_devices(backend="cpu")[0], **options)
+    """Fills `empty`. If it stores handles, the observations go to `frames`, if that is given."""
 
-    def convert(env: np.ndarray, slot: np.ndarray, columns: Table) -> Table:
-        handles = (1 + env * metadata.observation_slots + slot).astype(np.int32)
-        if store:
-            store(handles, columns)
-        return dict.fromkeys(columns, handles)
+    def converted(rows: Rows) -> Rows:
+        if rows.table != "observations" or not (frames or as_handles):
+            return rows
+        handles = _handles(rows, ordinary)
+        for number, array in enumerate(frames.arrays if frames else ()):
+            array[handles] = rows.columns[f"obs_{number}"]
+        return rows._replace(columns=dict.fromkeys(rows.columns, handles))
 
-    outside = Outside(ordinary, convert) if as_handles else None
-    return read_groups(empty, data, saved, envs, outside)
+    envs = range(ordinary.num_envs or 1)
+    rows = map(converted, read_rows(data, saved, envs, ordinary))
+    return fill(empty, read_streams(data, saved, envs), rows)
 
 
-def _store(frames: Frames, moves: Any, handles: np.ndarray, columns: Table) -> None:
-    """Puts observations in their rows. `moves` may pair sorted saved handles with new ones."""
-    rows: Any = slice(None)
-    if moves is not None:
-        old, new = moves
-        first = old.searchsorted(handles)
-        counts = old.searchsorted(handles, "right") - first
-        rows = np.repeat(np.arange(len(handles)), counts)
-        handles = new[first[rows] + np.arange(len(rows)) - (counts.cumsum() - counts)[rows]]
-    for number, array in enumerate(frames.arrays):
-        array[handles] = columns[f"obs_{number}"][rows]
-
-
-def _options_of(buffer: Buffer) -> dict[str, Any]:
-    """Returns the arguments after `example` with which `init` makes a buffer of the same shapes."""
-    metadata = Metadata(buffer)
-    return {
-        "capacity": buffer.capacity,
-        "num_envs": buffer.num_envs,
-        "frame_stack": metadata.frame_stack,
-        "priority": Prioritized() if metadata.prioritized else None,
-        "min_episode_length": metadata.min_episode_length,
-        "starts": metadata.starts,
-    }
+def _handles(rows: Rows, ordinary: Buffer) -> np.ndarray:
+    return (1 + rows.env * ordinary._observations.slots + rows.slot).astype(np.int32)
 
 
 def _check_like(like: Any) -> Transition | None:
@@ -228,7 +247,7 @@ def _saved_shapes(saved: Json, example: Transition | None) -> Buffer:
     return shapes
 
 
-def renumbered(buffer: Buffer, handles: np.ndarray) -> tuple[Buffer, np.ndarray]:
+def _renumbered(buffer: Buffer, handles: np.ndarray) -> tuple[Buffer, np.ndarray]:
     """Gives a CPU's buffer new handles, of shape `[num_envs, slots]`, and returns its old ones."""
     observations = buffer._observations
     old = np.asarray(jax.tree.leaves(observations.frames.items)[0]).reshape(len(handles), -1)

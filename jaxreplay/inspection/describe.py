@@ -16,7 +16,6 @@ from jaxreplay.aliases import Replay
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.inspection.episodes import Episodes, episodes
 from jaxreplay.inspection.measure import Concentration, Field, measure_fields, measure_priorities
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.printing import (
     LONG_EPISODE,
     Counters,
@@ -24,7 +23,7 @@ from jaxreplay.storage.printing import (
     read_counters,
     reset_warning,
 )
-from jaxreplay.storage.read import Cursor, Ranked, check_scannable, large_arrays, scan
+from jaxreplay.storage.read import Cursor, Ranked, check_scannable, scan
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 
 _WIDTH = 88
@@ -89,7 +88,7 @@ def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
     counters, sizes = read_counters(buffer), np.asarray(Ranked(buffer, drawable=False).sizes)
     stored = episodes(buffer) if isinstance(buffer, Buffer) else None
     fields = measure_fields(buffer, stored)
-    has_priorities = Metadata(buffer).prioritized and sizes.any()
+    has_priorities = buffer._prioritized and sizes.any()
     concentration = measure_priorities(buffer) if has_priorities else None
     sections = [_overview(buffer, sizes, counters), _field_table(buffer, fields)]
     if stored is not None:
@@ -98,21 +97,21 @@ def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
         sections.append(_eviction_lines(buffer))
     if concentration is not None:
         sections.append(_priority_lines(concentration))
-    warnings = diagnose(buffer, counters, fields, stored, concentration)
+    warnings = _diagnose(buffer, counters, fields, stored, concentration)
     return Description("\n\n".join(map("\n".join, sections)), tuple(filter(None, warnings)))
 
 
 def _overview(store: Buffer | Ring | Pool, sizes: Any, counters: Counters) -> Iterator[str]:
-    size, unit = sizes.sum(), "transitions" if isinstance(store, Buffer) else "items"
+    size, unit = sizes.sum(), f"{store._unit}s"
     yield (
         f"{type(store).__name__}: {size:,} of {store.capacity:,} {unit} "
-        f"({100 * int(size) // store.capacity}% full), {format_bytes(Metadata(store).nbytes)}"
+        f"({100 * int(size) // store.capacity}% full), {format_bytes(store._nbytes)}"
     )
     if len(sizes) > 1:
         low, high = sizes.min(), sizes.max()
         each = f"{low:,}" if low == high else f"{low:,} to {high:,}"
         yield f"Environments: {len(sizes):,}, with {each} {unit} each"
-    if Metadata(store).starts:
+    if store._starts_option:
         yield f"Allowed starts: {np.asarray(Ranked(store, drawable=True).sizes).sum():,}"
     events = {"added": counters.added, "overwritten": counters.overwritten}
     if isinstance(store, Buffer):
@@ -133,9 +132,9 @@ def _field_table(store: Buffer | Ring | Pool, fields: dict[str, Field]) -> Itera
         kind = f"{field.spec.dtype}{list(field.spec.shape)}"
         limits = _number(field.low), _number(field.high)
         rows.append([name, kind, format_bytes(field.nbytes), *limits, f"{field.non_finite:,}"])
-    arrays = large_arrays(store)
+    arrays = store._large_arrays
     priorities = size_of([arrays["priority tree"], arrays["priorities of starts"]])
-    rest = Metadata(store).nbytes - priorities - sum(field.nbytes for field in fields.values())
+    rest = store._nbytes - priorities - sum(field.nbytes for field in fields.values())
     for name, nbytes in {"(priorities)": priorities, "(bookkeeping)": rest}.items():
         if nbytes:
             rows.append([name, "", format_bytes(nbytes), "", "", ""])
@@ -166,9 +165,8 @@ def _episode_lines(stored: Episodes) -> Iterator[str]:
 
 
 def _eviction_lines(pool: Pool) -> Iterator[str]:
-    metadata = Metadata(pool)
-    yield f"Eviction rule: {metadata.rule}"
-    if metadata.scored and (chunks := [chunk for _, chunk in scan(pool, Cursor.score)]):
+    yield f"Eviction rule: {pool._rule}"
+    if pool._scores and (chunks := [chunk for _, chunk in scan(pool, Cursor.score)]):
         # "lower" picks stored scores. Averaging two of them could give NaN if they are infinite.
         values = np.quantile(np.concatenate(chunks), [0, 0.5, 1], method="lower")
         yield "Scores: min {}, median {}, max {}".format(*(_number(float(x)) for x in values))
@@ -203,7 +201,7 @@ def _aligned(rows: list[list[str]], text_columns: int) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
-def diagnose(
+def _diagnose(
     store: Buffer | Ring | Pool,
     counters: Counters,
     fields: dict[str, Field],
@@ -229,7 +227,7 @@ def _non_finite(name: str, field: Field, sizes: NDArray[np.int32], store: Store)
     (position, is_next_obs), ends = field.first_non_finite, sizes.cumsum()
     env = int(ends.searchsorted(position, side="right"))
     unit, rank = (
-        "transition" if isinstance(store, Buffer) else "item",
+        store._unit,
         position - ends[env] + sizes[env],
     )
     place, write = (
@@ -261,27 +259,27 @@ def _rejected(store: Buffer | Ring | Pool, refused: NDArray[np.int64]) -> str | 
     """
     if not refused.any():
         return None
-    metadata, causes = Metadata(store), []
-    if metadata.prioritized:
+    causes = []
+    if store._prioritized:
         causes.append("a NaN or infinite priority (check your TD errors)")
-    if metadata.scored:
+    if isinstance(store, Pool) and store._scores:
         causes.append("a NaN score (check how you compute it)")
     if isinstance(store, Ring):
         causes.append("a push to a full ring (pop more often, or raise the capacity)")
-    elif metadata.has_episodes and metadata.spec.discount is not None:
+    elif store._has_episodes and store._spec.discount is not None:
         causes.append("a NaN or infinite discount (check how you compute it)")
-    spec = metadata.spec
-    if metadata.has_episodes:
+    spec = store._spec
+    if store._has_episodes:
         spec = spec.replace(terminated=None, truncated=None)
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(spec)}
     integers = [x for x in dtypes if x == np.bool_ or jnp.issubdtype(x, jnp.integer)]
     # JAX's default integer can overflow only from an unsigned one, which is rare. It is therefore
     # named only if nothing else explains the count.
     narrow = [x for x in integers if x != jax.dtypes.canonicalize_dtype(int)]
-    if suspects := narrow or ([] if causes or metadata.shards else integers):
+    if suspects := narrow or ([] if causes or store._shards else integers):
         names = " or ".join(sorted(map(str, suspects)))
         causes.append(f"an integer that does not fit {names} (give the example a wider dtype)")
-    if metadata.shards:
+    if store._shards:
         causes.append("an update that reached the wrong shard (keep a batch's rows in their order)")
     count = int(refused.sum())
     warning = f"{count:,} input{'s were' if count > 1 else ' was'} rejected in compiled code."
@@ -295,7 +293,7 @@ def _no_starts(store: Buffer | Ring | Pool, counters: Counters) -> str | None:
     if starts.any() or not (was_full and sizes.any()) or isinstance(store, Ring):
         return None
     return (
-        f"Nothing can be sampled, because no stored step is allowed by {Metadata(store).starts}. "
+        f"Nothing can be sampled, because no stored step is allowed by {store._starts_option}. "
         f"If the episodes are shorter than its sequences, lower its length or pass "
         f"cross_episodes=True. If it needs whole episodes, raise the capacity."
     )
@@ -318,12 +316,12 @@ def _priorities(concentration: Concentration) -> str | None:
     )
 
 
-def _evicted(store: Buffer | Ring | Pool, evicted: int) -> str | None:
+def _evicted(store: Any, evicted: int) -> str | None:
     if not evicted:
         return None
     return (
         f"The buffer has evicted {evicted:,} transitions before it was full, because episodes were "
-        f"shorter than its min_episode_length of {Metadata(store).min_episode_length:,}. Pass a "
+        f"shorter than its min_episode_length of {store._min_episode_length:,}. Pass a "
         f"lower min_episode_length to init. With 1, the buffer always fills."
     )
 

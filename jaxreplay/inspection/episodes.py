@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from jaxreplay.aliases import Replay
 from jaxreplay.records import Index
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Cursor, check_scannable, scan
+from jaxreplay.storage.read import BufferCursor, check_scannable, scan
 from jaxreplay.storage.store import Buffer
 
 
@@ -76,7 +75,7 @@ def episodes(buffer: Buffer | Replay) -> Episodes:
     if isinstance(buffer, Replay):
         return buffer._inspect(episodes)
     check_scannable("episodes", buffer, Buffer)
-    reward_spec = Metadata(buffer).spec.reward
+    reward_spec = buffer._spec.reward
     # Each chunk is reduced at once to one entry for each episode in it, so that memory grows with
     # the number of episodes and not of steps. The second `_join` unites the pieces of the episodes
     # that lie in several chunks.
@@ -94,7 +93,7 @@ def episodes(buffer: Buffer | Replay) -> Episodes:
     )
 
 
-def _read_steps(at: Cursor) -> tuple[Any, jax.Array]:
+def _read_steps(at: BufferCursor) -> tuple[Any, jax.Array]:
     """Returns each step as an episode without `length`, and the step's number.
 
     `whole` says only whether the step ends its episode.

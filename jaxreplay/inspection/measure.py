@@ -15,8 +15,7 @@ from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_key
 from jaxreplay.inspection.episodes import Episodes
 from jaxreplay.records import Transition
-from jaxreplay.storage.metadata import Metadata
-from jaxreplay.storage.read import Cursor, Ranked, large_arrays, sampling_priority, scan
+from jaxreplay.storage.read import BufferCursor, Cursor, Ranked, sampling_priority, scan
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store
 
 
@@ -52,7 +51,7 @@ class Field:
 
 def measure_fields(store: Buffer | Ring | Pool, stored: Episodes | None) -> dict[str, Field]:
     """Returns the measurements of every field by name. `stored` is None for a ring."""
-    spec, memory = Metadata(store).spec, _memory(store)
+    spec, memory = store._spec, _memory(store)
     specs = named(spec, is_transition=stored is not None)
     fields = {name: Field(leaf, memory[name]) for name, leaf in specs.items()}
     for positions, data in scan(store, _read_items if stored is None else _read_steps, specs):
@@ -82,8 +81,8 @@ def _with_prefix(prefix: str, tree: PyTree) -> dict[str, Any]:
 
 def _memory(store: Buffer | Ring | Pool) -> dict[str, int]:
     """Returns the number of bytes that are allocated for each field."""
-    arrays, spec = large_arrays(store), Metadata(store).spec
-    if not isinstance(store, Buffer):
+    arrays, spec = store._large_arrays, store._spec
+    if not store._has_episodes:
         return {name: size_of(x) for name, x in _with_prefix("item", arrays["items"]).items()}
     # Rewards and discounts share an array with the flags, so their sizes are calculated.
     reward, discount = jax.tree.map(
@@ -105,11 +104,11 @@ def _read_items(at: Cursor) -> dict[str, jax.Array]:
     return _without_keys(named(at.as_added(), is_transition=False))
 
 
-def _read_steps(at: Cursor) -> dict[str, jax.Array]:
+def _read_steps(at: BufferCursor) -> dict[str, jax.Array]:
     return _without_keys(named(at.as_added(), is_transition=True))
 
 
-def _read_next_obs(at: Cursor) -> dict[str, jax.Array]:
+def _read_next_obs(at: BufferCursor) -> dict[str, jax.Array]:
     return _without_keys(_with_prefix("obs", at.as_added().next_obs))
 
 

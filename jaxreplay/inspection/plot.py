@@ -12,9 +12,8 @@ from jaxreplay.checks.packages import require
 from jaxreplay.checks.scalars import is_real
 from jaxreplay.inspection.episodes import Episodes, episodes
 from jaxreplay.inspection.measure import measure_priorities, named
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.printing import read_counters
-from jaxreplay.storage.read import Cursor, Ranked, check_scannable, scan
+from jaxreplay.storage.read import BufferCursor, Ranked, check_scannable, scan
 from jaxreplay.storage.store import Buffer, Ring
 
 Figure: TypeAlias = Any  # a `matplotlib.figure.Figure`; matplotlib is imported only when needed
@@ -52,7 +51,7 @@ def plot(buffer: Buffer | Ring | Replay) -> Figure:
     if isinstance(buffer, Replay):
         return buffer._inspect(plot)
     check_scannable("plot", buffer, Buffer | Ring)
-    prioritized = Metadata(buffer).prioritized
+    prioritized = buffer._prioritized
     count = 2 + prioritized
     figure = require("matplotlib.figure", "plot").Figure((3.6 * count, 3), layout="constrained")
     panels = figure.subplots(1, count)
@@ -128,7 +127,7 @@ def _draw_scalars(panel: Any, ring: Ring, sizes: Any, offsets: Any) -> None:
         panel.legend(fontsize="small")
 
 
-def _read_scalars(at: Cursor) -> dict[str, jax.Array]:
+def _read_scalars(at: BufferCursor) -> dict[str, jax.Array]:
     fields = named(at.as_added(), is_transition=False).items()
     return dict([(name, x) for name, x in fields if x.ndim == 1 and is_real(x.dtype)][:_MAX_LINES])
 

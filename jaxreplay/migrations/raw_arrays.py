@@ -17,20 +17,14 @@ import numpy as np
 
 from jaxreplay.checks.pytrees import names_of
 from jaxreplay.checks.scalars import is_key, keys_from_data
+from jaxreplay.core.create import init
 from jaxreplay.migrations.widening import Widening, extra_slots
-from jaxreplay.options import Prioritized
 from jaxreplay.storage import fingerprint
 from jaxreplay.storage.columns import Columns
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.observations import USUAL_EPISODE_LENGTH, min_episode_length_for
 from jaxreplay.storage.packing import LANES, Flat, Grouped, Natural, Padded
 from jaxreplay.storage.priority_tree import SumTree, Tree
-from jaxreplay.storage.store import Buffer, Store, empty
-
-
-def has_layout_of(state: Mapping[str, Any], like: Store) -> bool:
-    """Returns whether the saved `state` arranges its arrays exactly as the buffer `like` does."""
-    return [*state.get("_layout", ())] == [*like._layout]
+from jaxreplay.storage.store import Buffer, Store
 
 
 def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
@@ -40,7 +34,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
     message starts in lower case because `jaxreplay.upgrade` puts its own text in front.
     """
     saved, expected = fingerprint.read(look_up(state, ("_layout",))), fingerprint.read(like._layout)
-    widening = None if saved == expected else find_widening(state, like)
+    widening = None if saved == expected else _find_widening(state, like)
     for what in saved:
         if saved[what] != expected[what] and not widening:
             raise ValueError(
@@ -50,7 +44,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
             )
     look_up_array(state, ("_streams", "size"), like._streams.size)  # raises if the vmap axes differ
     num_envs = like._streams.num_envs
-    unpack = functools.partial(_unpack, vmapped=Metadata(like).vmapped_shape, num_envs=num_envs)
+    unpack = functools.partial(_unpack, vmapped=like._vmapped_shape, num_envs=num_envs)
 
     def repack(path: tuple[str, ...], packing: Natural, array: Any, saved: Any) -> Any:
         spec, slots = packing.spec, packing.slots
@@ -73,9 +67,7 @@ def from_raw_state(state: Mapping[str, Any], like: Store) -> Any:
             return part.replace(items=part.map(functools.partial(repack, path), arrays))
         if isinstance(part, Tree):
             leaves = ("levels", "0") if look_up(state, path).get("levels") else ("top",)
-            return _rebuild_tree(
-                part, look_up(state, path + leaves), like._streams.capacity_per_env
-            )
+            return _rebuild_tree(part, look_up(state, path + leaves), like._capacity_per_env)
         # Two kinds of array hold no user data, so they are recreated and not loaded. The array
         # under `_layout` is always zeros, and `names` just numbers the environments.
         if path[0] == "_layout":
@@ -144,26 +136,22 @@ def _rebuild_tree(like: Tree, leaves: Any, capacity_per_env: int) -> Tree:
     return jax.tree.unflatten(structure, shaped)
 
 
-def find_widening(state: Mapping[str, Any], like: Store) -> Widening | None:
+def _find_widening(state: Mapping[str, Any], like: Store) -> Widening | None:
     """Returns a `Widening` if `state` matches `like` except for a larger `min_episode_length`."""
     if not isinstance(like, Buffer):
         return None
-    own, observations = Metadata(like), like._observations
+    observations = like._observations
     # The saved value is not recorded. It is either the earlier default, or it follows from the
     # length of the saved arrays, unless they are packed for a TPU.
     lengths = [USUAL_EPISODE_LENGTH]
     for array in jax.tree.leaves(look_up(state, ("_observations", "frames", "items")))[:1]:
-        slots = array.shape[len(own.vmapped_shape)] // like._streams.num_envs - 1
+        slots = array.shape[len(like._vmapped_shape)] // like._streams.num_envs - 1
         readable = observations.readable + slots - observations.slots
-        lengths.append(min_episode_length_for(own.capacity_per_env, readable))
-    priority = Prioritized() if own.prioritized else None
-    for length in lengths:
-        shape = own.spec, like.num_envs, own.capacity_per_env, priority, None, length
-        make = functools.partial(
-            empty, Buffer, *shape, own.frame_stack, own.starts, own.differentiable
-        )
+        lengths.append(min_episode_length_for(like._capacity_per_env, readable))
+    for length in filter(lambda length: extra_slots(like, length) > 0, lengths):
+        make = functools.partial(init, like._spec, **like._options | {"min_episode_length": length})
         saved, earlier = look_up(state, ("_layout",)), jax.eval_shape(make)._layout
-        if extra_slots(like, length) > 0 and fingerprint.read(saved) == fingerprint.read(earlier):
+        if fingerprint.read(saved) == fingerprint.read(earlier):
             newest = look_up_array(
                 state, ("_observations", "newest_slot"), observations.newest_slot
             )

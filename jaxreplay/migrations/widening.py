@@ -48,5 +48,5 @@ class Widening(NamedTuple):
 
 def extra_slots(buffer: Buffer, min_episode_length: int) -> int:
     """Returns how many more observations `buffer` has room for than with `min_episode_length`."""
-    capacity_per_env = buffer._streams.capacity_per_env
+    capacity_per_env = buffer._capacity_per_env
     return buffer._observations.readable - readable_slots_for(capacity_per_env, min_episode_length)

@@ -3,6 +3,8 @@
 Each counter is split into two uint32s, so it can count past 2**32 without JAX's x64 mode.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,22 @@ EVENTS = ("overwritten", "evicted", "breaks", "refused")
 # `clear` keeps the counts, but `can_sample` must know whether a buffer has evicted since then. So
 # `clear` sets the highest bit of the evictions' count, and the next eviction removes that bit.
 _CLEARED = np.array([[2**31 * (event == "evicted") for event in EVENTS]], np.uint32)
+
+
+def add_with_carry(
+    high: jax.Array, low: jax.Array, count: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Adds a uint32 `count` to the counter `high * 2**32 + low`, and returns its new halves."""
+    low = low + count
+    return high + (low < count).astype(jnp.uint32), low
+
+
+def join_halves(high: Any, low: Any) -> Any:
+    return np.asarray(high, np.uint64) << np.uint64(32) | np.asarray(low, np.uint64)
+
+
+def split_halves(count: Any) -> tuple[Any, Any]:
+    return np.divmod(count, np.uint64(2**32))
 
 
 class Counts(struct.PyTreeNode):
@@ -34,10 +52,8 @@ class Counts(struct.PyTreeNode):
         for name, count in events.items():
             is_its_column = column == EVENTS.index(name)
             added = jnp.where(is_its_column, count.astype(jnp.uint32)[:, None], added)
-        low = self.low + added
-        # Each count is `high * 2**32 + low`. If `low` overflowed, it is now less than `added`, so
-        # carry 1 into `high`.
-        return self.replace(low=low, high=self.high + (low < added).astype(jnp.uint32))
+        high, low = add_with_carry(self.high, self.low, added)
+        return self.replace(low=low, high=high)
 
     @property
     def high_count(self) -> jax.Array:

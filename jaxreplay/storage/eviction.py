@@ -16,6 +16,7 @@ from typing_extensions import Self
 from jaxreplay.checks.scalars import INT32_MAX
 from jaxreplay.records import Index
 from jaxreplay.storage.columns import Columns
+from jaxreplay.storage.counters import add_with_carry
 from jaxreplay.storage.packing import Layout
 from jaxreplay.storage.priority_tree import Tree
 from jaxreplay.storage.slots import Streams
@@ -248,8 +249,7 @@ class Occupancy(Streams):
 
     def seen_after(self, count: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns `(seen_high, seen_low)` as they will be after `count` more items."""
-        low = self.seen_low + count.astype(jnp.uint32)
-        return self.seen_high + (low < self.seen_low).astype(jnp.uint32), low
+        return add_with_carry(self.seen_high, self.seen_low, count.astype(jnp.uint32))
 
     def after_insert(self, slot: jax.Array, count: jax.Array) -> Self:
         """Records that `count` items arrived, and were written to `slot` where it is not -1."""

@@ -42,6 +42,7 @@ from jaxreplay.xla.indexing import count_at_most, has_wide_entries, wrap_backwar
 # A step stores at most two observations: always its `next_obs`, and also its `obs` if it is the
 # first step of an episode.
 MAX_SLOTS_PER_STEP = 2
+FIRST_SLOT = 1  # where a new buffer stores its first observation
 # The `min_episode_length` that errors suggest. Up to release 0.3, it was the default for frame
 # stacks and large observations, so stored buffers have it.
 USUAL_EPISODE_LENGTH = 16
@@ -140,10 +141,10 @@ class Observations(struct.PyTreeNode):
             time, envs = kept.shape
             first = jax.tree.map(lambda x: x[None], self.newest), jax.tree.map(lambda x: x[:1], obs)
             later = jax.tree.map(lambda x: x[:-1], next_obs), jax.tree.map(lambda x: x[1:], obs)
-            same = same_observation(*first, (1, envs)), same_observation(*later, (time - 1, envs))
+            same = _same_observation(*first, (1, envs)), _same_observation(*later, (time - 1, envs))
             return ~(was_running & jnp.concatenate(same))
         previous, _ = cumulative.latest(next_obs, kept, self.newest)
-        return kept & ~(was_running & same_observation(previous, obs, kept.shape))
+        return kept & ~(was_running & _same_observation(previous, obs, kept.shape))
 
     def count_unreadable(self, slot: jax.Array, stored: jax.Array, taken: jax.Array) -> jax.Array:
         """Counts the old transitions that must be evicted as new observations are written.
@@ -244,7 +245,7 @@ class Observations(struct.PyTreeNode):
 # set.
 
 
-def same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.Array:
+def _same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.Array:
     """Returns whether two batches of observations match, as a boolean array of shape `rows`."""
     differs = jnp.zeros(rows, bool)
     for a, b in zip(_join_small_leaves(left, rows), _join_small_leaves(right, rows), strict=True):

@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.checks.scalars import is_traced
-from jaxreplay.storage.counters import EVENTS
-from jaxreplay.storage.metadata import Metadata
+from jaxreplay.storage.counters import EVENTS, join_halves
+from jaxreplay.storage.eviction import Occupancy
 from jaxreplay.storage.observations import readable_slots_for
 from jaxreplay.storage.slots import RESIZED
 from jaxreplay.xla.sharding import was_donated
@@ -37,26 +37,26 @@ def summarize(store: Any) -> str:
     if not all(_has_leading_axes(vmapped, leaf) for leaf in [sizes, *leaves]):
         count = len(jax.tree.leaves(store, lambda leaf: leaf is None))
         return f"{name}(<{count} leaves, which are not all arrays of the expected shapes>)"
-    metadata, envs = Metadata(store), sizes.shape[-1]
-    unit = "transitions" if metadata.has_episodes else "items"
+    envs = sizes.shape[-1]
+    options = store._options
     heading = [
         f"a stack of shape {vmapped}" * bool(vmapped),
-        f"{_stored(sizes)} of {store.capacity * math.prod(vmapped):,} {unit}",
-        f"{envs:,} environment{'s' * (envs != 1)}" * (metadata.rule is None),
+        f"{_stored(sizes)} of {store.capacity * math.prod(vmapped):,} {store._unit}s",
+        f"{envs:,} environment{'s' * (envs != 1)}" * ("num_envs" in options),
         format_bytes(size_of(store)),
     ]
-    options: list[Any] = [
-        metadata.rule and str(metadata.rule),
-        metadata.prioritized and "priorities",
-        metadata.frame_stack and f"stacks of {metadata.frame_stack.size} frames",
-        metadata.starts and str(metadata.starts),
-        metadata.differentiable and "differentiable rewards",
-        metadata.shards and f"{metadata.shards.count} shards",
+    features: list[Any] = [
+        options.get("evict"),
+        store._prioritized and "priorities",
+        (stack := options.get("frame_stack")) and f"stacks of {stack.size} frames",
+        options.get("starts"),
+        options.get("differentiable") and "differentiable rewards",
+        store._shards and f"{store._shards.count} shards",
     ]
-    lines = [f"{name}({', '.join(filter(None, heading))})", *_fields(metadata)]
-    if any(options):
-        lines.append(f"with {', '.join(filter(None, options))}")
-    if metadata.has_episodes:
+    lines = [f"{name}({', '.join(filter(None, heading))})", *_fields(store)]
+    if any(features):
+        lines.append(f"with {', '.join(map(str, filter(None, features)))}")
+    if store._has_episodes:
         lines.extend(filter(None, _warnings(store)))
     return "\n  ".join(lines)
 
@@ -86,12 +86,12 @@ def _warnings(buffer: Any) -> list[str | None]:
         return [memory_warning(buffer)]
     counters = read_counters(buffer)
     # Frequent resets make the episodes short, and short episodes need the memory.
-    return [reset_warning(counters) or memory_warning(buffer), eviction_warning(counters)]
+    return [reset_warning(counters) or memory_warning(buffer), _eviction_warning(counters)]
 
 
-def _fields(metadata: Metadata) -> list[str]:
-    spec, prefix = metadata.spec, "item"
-    if metadata.has_episodes:
+def _fields(store: Any) -> list[str]:
+    spec, prefix = store._spec, "item"
+    if store._has_episodes:
         spec, prefix = spec.replace(terminated=None, truncated=None, next_obs=None), ""
     fields = [
         f"{(prefix + jax.tree_util.keystr(path)).lstrip('.')}: {leaf.dtype}{list(leaf.shape)}"
@@ -120,21 +120,19 @@ class Counters(NamedTuple):
 
 def read_counters(store: Any) -> Counters:
     streams, counts = store._streams, store._counts
-    lap, tail, size, high, low = (
-        np.asarray(array).astype(np.int64)
-        for array in (streams.lap, streams.tail, streams.size, counts.high_count, counts.low)
-    )
-    events = dict(zip(EVENTS, np.moveaxis(high << 32 | low, -1, 0), strict=True))
+    lap, tail, size = (np.asarray(x, np.int64) for x in (streams.lap, streams.tail, streams.size))
+    totals = join_halves(counts.high_count, counts.low).astype(np.int64)
+    events = dict(zip(EVENTS, np.moveaxis(totals, -1, 0), strict=True))
     # The oldest transition has moved on by one position for each transition that was removed. A
     # resized buffer starts at another position, so there only the counted removals are known.
     removed = (lap - 1) * streams.capacity_per_env + tail
     added = size + np.where(lap > RESIZED, events["overwritten"] + events["evicted"], removed)
-    if Metadata(store).rule is not None:
-        added = np.asarray(streams.seen_high, np.int64) << 32 | np.asarray(streams.seen_low)
+    if isinstance(streams, Occupancy):
+        added = join_halves(streams.seen_high, streams.seen_low).astype(np.int64)
     return Counters(added=added, **events)
 
 
-def eviction_warning(counters: Counters) -> str | None:
+def _eviction_warning(counters: Counters) -> str | None:
     if not (evicted := counters.evicted.sum()):
         return None
     return (
@@ -162,12 +160,12 @@ def reset_warning(counters: Counters) -> str | None:
 
 def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None:
     """Warns if the default `min_episode_length` takes far more memory than `episode_length`."""
-    metadata, total = Metadata(store), Metadata(store).nbytes
-    obs_bytes = size_of(metadata.spec.obs)
-    if metadata.min_episode_length > 1:
+    total = store._nbytes
+    obs_bytes = size_of(store._spec.obs)
+    if store._min_episode_length > 1:
         return None
-    needed = readable_slots_for(metadata.capacity_per_env, episode_length)
-    spare = (metadata.observation_slots - needed) * store._streams.size.size * obs_bytes
+    needed = readable_slots_for(store._capacity_per_env, episode_length)
+    spare = (store._observations.slots - needed) * store._streams.size.size * obs_bytes
     if spare < max(_LARGE_BYTES, _LARGE_SHARE * total):
         return None
     return (

@@ -121,7 +121,7 @@ class SumTree(Tree):
 
     @staticmethod
     def parents_of(sibling_groups: jax.Array) -> jax.Array:
-        return running_sums(sibling_groups)[-1]
+        return _running_sums(sibling_groups)[-1]
 
     def upper_levels(self, roots: int) -> list[jax.Array]:
         """Computes the tree's highest levels, which sampling needs but which are not stored.
@@ -141,11 +141,11 @@ class SumTree(Tree):
         nodes, levels = jnp.pad(nodes, ((0, 0), (0, -width % whole))).ravel(), []
         for _ in range(depth):
             levels.append(jnp.pad(nodes, (0, -len(nodes) % fan_out)).reshape(-1, fan_out))
-            nodes = running_sums(levels[-1])[-1]
+            nodes = _running_sums(levels[-1])[-1]
         return levels[::-1]
 
 
-def running_sums(sibling_groups: jax.Array) -> list[jax.Array]:
+def _running_sums(sibling_groups: jax.Array) -> list[jax.Array]:
     """Returns the cumulative sums along axis 1, as a list with one array for each column.
 
     The values are added strictly from left to right, so the rounding is the same on every backend.
@@ -172,7 +172,7 @@ class PrioritySearch:
         self._upper_levels = self._tree.upper_levels(self.groups)
         self.depth = len(self._upper_levels) + len(self._tree.levels)
         # The sum of `priority ** alpha` for each environment if `per_env`, or else one overall sum.
-        self.totals = running_sums(self._upper_levels[0])[-1]
+        self.totals = _running_sums(self._upper_levels[0])[-1]
 
     def find(
         self, group: jax.Array, low: jax.Array, high: jax.Array, fractions: jax.Array
@@ -257,7 +257,7 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     level can therefore draw a fresh point in the overlap without changing any probability. A fresh
     point is needed because one float32 is too coarse to choose among millions of transitions.
     """
-    ends, fan_out = running_sums(scaled_priorities), scaled_priorities.shape[1]
+    ends, fan_out = _running_sums(scaled_priorities), scaled_priorities.shape[1]
     # A fraction of a tiny sum would underflow to zero, so tiny sums are scaled up. Multiplying by a
     # power of two is exact and keeps all ratios.
     scale = jnp.where(ends[-1] < 2.0**-32, jnp.float32(2.0**64), 1)

@@ -23,9 +23,8 @@ from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.records import Draw, Index, Transition
-from jaxreplay.storage.counters import Counts
 from jaxreplay.storage.headers import Header
-from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, compiled
+from jaxreplay.storage.store import Store, check_store, compiled
 from jaxreplay.xla.barriers import (
     after,
     materialize,
@@ -109,7 +108,8 @@ class Cursor:
         Its `valid` is false for any transition that has been overwritten or removed.
         """
         env, slot, rank, valid = store._streams.locate(index)
-        return cls(valid, store, env, slot, rank, fused)
+        kind: Any = BufferCursor if store._has_episodes else cls
+        return kind(valid, store, env, slot, rank, fused)
 
     def window(self, before: int, length: int, *, fused: bool = False) -> Self:
         """Returns a cursor over `before + length` consecutive steps around each transition.
@@ -141,7 +141,7 @@ class Cursor:
 
     def only(self, keep: jax.Array) -> Self:
         """Returns a cursor at the same transitions that is also invalid where `keep` is false."""
-        valid, blank = self.valid & keep, self._store._streams.capacity_per_env
+        valid, blank = self.valid & keep, self._store._capacity_per_env
         return dataclasses.replace(self, valid=valid, _slot=jnp.where(valid, self._slot, blank))
 
     def moved(self, steps: jax.Array) -> Self:
@@ -149,7 +149,7 @@ class Cursor:
 
         The caller must ensure that the target is stored wherever this cursor is valid.
         """
-        capacity_per_env = self._store._streams.capacity_per_env
+        capacity_per_env = self._store._capacity_per_env
         slot = wrap_forward(
             self._slot, jnp.where(steps < 0, steps + capacity_per_env, steps), capacity_per_env
         )
@@ -188,6 +188,54 @@ class Cursor:
         # write, and copy all scores to keep their old values.
         return jnp.where(self.valid, materialize(score), 0)
 
+    def items(self, *indices: Index) -> tuple[Any, ...]:
+        """Returns `(items, *indices)`, where `items` is the ring's data at this cursor.
+
+        The returned indices equal the given ones, but XLA treats them as depending on this read. A
+        later write at those indices then runs after the read, so XLA does not copy the ring.
+        """
+        return _ordered_before(self.as_added(), indices)
+
+    def weights(self, drawn: Draw) -> dict[str, ArrayOrNone]:
+        """Returns the draw's `weight` and `probability`, set to 0 where the cursor is invalid."""
+        given = {"weight": drawn.weight, "probability": drawn.probability}
+        return jax.tree.map(lambda values: jnp.where(self.valid, values, 0), given)
+
+    def as_added(self) -> PyTree:
+        """Returns the data in the form in which it was added, so frames are not stacked."""
+        return self._store._items.read(self._env, self._slot, self._fused)
+
+    def reaches(self, steps: jax.Array) -> jax.Array:
+        """Returns whether the step that is `steps` away is stored, and is in the same episode."""
+        return self._moved_if_stored(steps).valid
+
+    def preceding(self) -> jax.Array:
+        """Returns the number of earlier stored steps in each transition's episode."""
+        return jnp.where(self.valid, self._rank, 0)
+
+    def remaining(self) -> jax.Array:
+        """Returns the number of later stored steps in each transition's episode."""
+        return self.age()
+
+    def step(self) -> jax.Array:
+        """Returns each transition's position in its episode, counted from 0."""
+        return self.preceding()
+
+    def ends_episode(self) -> jax.Array:
+        """Returns whether each transition is the last of its episode, and not just of a part."""
+        return jnp.zeros_like(self.valid)
+
+    def _moved_if_stored(self, steps: jax.Array) -> Self:
+        return self.only((-self._rank <= steps) & (steps <= self.age())).moved(steps)
+
+
+class BufferCursor(Cursor):
+    """A cursor on a `Buffer`, which can also read a transition's fields and find its episode.
+
+    Step numbers and flags share an array with the rewards. `materialize_on_accelerator` makes each
+    read of them happen at once, or a GPU would copy the array to repeat it after a reward update.
+    """
+
     def header(self) -> Header:
         """Returns each transition's small fields, such as its reward and flags.
 
@@ -224,40 +272,8 @@ class Cursor:
         """
         return _ordered_before(self._store._extras.read(self._env, self._slot), indices)
 
-    def items(self, *indices: Index) -> tuple[Any, ...]:
-        """Returns `(items, *indices)`, where `items` is the ring's data at this cursor.
-
-        The returned indices equal the given ones, but XLA treats them as depending on this read. A
-        later write at those indices then runs after the read, so XLA does not copy the ring.
-        """
-        return _ordered_before(self.as_added(), indices)
-
-    def weights(self, drawn: Draw) -> dict[str, ArrayOrNone]:
-        """Returns the draw's `weight` and `probability`, set to 0 where the cursor is invalid."""
-        given = {"weight": drawn.weight, "probability": drawn.probability}
-        return jax.tree.map(lambda values: jnp.where(self.valid, values, 0), given)
-
-    def step(self) -> jax.Array:
-        """Returns each transition's position in its episode, counted from 0."""
-        # `materialize_on_accelerator` makes this read happen once, now. Step numbers share an array
-        # with rewards, and a GPU would copy that array to repeat the read after a reward update.
-        return materialize_on_accelerator(self.header().step)
-
-    def ends_episode(self) -> jax.Array:
-        """Returns whether each transition is the last of its episode, and not just of a part."""
-        # The two flags are enough. If an environment was reset with neither flag set, `add` marked
-        # the step before the reset as truncated.
-        header: Any = self.header()
-        # `materialize_on_accelerator` makes the read happen once, now. The flags share an array
-        # with the rewards, and a GPU would copy that array to repeat the read after a reward
-        # update.
-        return materialize_on_accelerator((header.terminated | header.truncated) & ~header.cut)
-
     def as_added(self) -> PyTree:
-        """Returns the data in the form in which it was added, so frames are not stacked."""
         store, env, slot = self._store, self._env, self._slot
-        if not isinstance(store, Buffer):
-            return store._items.read(env, slot, self._fused)
         header, frames = self.header(), store._observations
         obs, next_obs = (
             frames.read_frames(env, jnp.where(self.valid, obs_slot, frames.slots))
@@ -267,93 +283,37 @@ class Cursor:
         extras = store._extras.read(env, slot)
         return Transition(obs, self.action(), *outcome, next_obs, extras, header.discount)
 
-    def reaches(self, steps: jax.Array) -> jax.Array:
-        """Returns whether the transition `steps` away is stored and belongs to the same episode.
+    def step(self) -> jax.Array:
+        return materialize_on_accelerator(self.header().step)
 
-        The test compares where the two transitions' observations are stored. Within an episode,
-        transitions that are k steps apart have observations exactly k positions apart. Each
-        episode's final observation takes an extra position, so across episodes the distance is more
-        than k.
-        """
-        there = self.only((-self._rank <= steps) & (steps <= self.age())).moved(steps)
-        if isinstance(self._store, Ring):
-            return there.valid
-        apart = jnp.sign(steps) * (there.header().obs_slot - self.header().obs_slot)
-        apart = jnp.where(apart < 0, apart + self._store._observations.slots, apart)
-        # `materialize_on_accelerator` makes the reads above happen once, now. They use the array
-        # that holds the rewards, and a GPU would copy it to repeat them after a reward update.
-        return materialize_on_accelerator(there.valid & (apart == jnp.abs(steps)))
+    def ends_episode(self) -> jax.Array:
+        # The two flags are enough, because `add` marks the step before an unflagged reset.
+        header: Any = self.header()
+        return materialize_on_accelerator((header.terminated | header.truncated) & ~header.cut)
 
     def preceding(self) -> jax.Array:
-        """Returns the number of earlier stored steps in each transition's episode."""
-        if isinstance(self._store, Ring):
-            return jnp.where(self.valid, self._rank, 0)
-        # `materialize_on_accelerator` makes this read happen once, now. Step numbers share an array
-        # with rewards, and a GPU would copy that array to repeat the read after a reward update.
         return materialize_on_accelerator(jnp.minimum(self.header().step, self._rank))
 
-    def remaining(self) -> jax.Array:
-        """Returns the number of later stored steps in each transition's episode.
+    def reaches(self, steps: jax.Array) -> jax.Array:
+        # Transitions that are k steps apart in one episode have observations exactly k slots apart.
+        # Across episodes the distance is more, because a final observation takes an extra slot.
+        there = self._moved_if_stored(steps)
+        apart = jnp.sign(steps) * (there.header().obs_slot - self.header().obs_slot)
+        apart = jnp.where(apart < 0, apart + self._store._observations.slots, apart)
+        return materialize_on_accelerator(there.valid & (apart == jnp.abs(steps)))
 
-        A binary search finds the largest k for which the transition k steps later is in the same
-        episode. That holds exactly when its observation is stored k positions later, because each
-        episode's final observation takes up an extra position.
-        """
-        if isinstance(self._store, Ring):
-            return self.age()
-        streams, obs_slots = self._store._streams, self._store._observations.slots
-        bits, first, newer = (
-            (streams.capacity_per_env - 1).bit_length(),
-            self.header().obs_slot,
-            self.age(),
-        )
+    def remaining(self) -> jax.Array:
+        # This is a binary search for the largest number of steps that passes the test of `reaches`.
+        capacity, obs_slots = self._store._capacity_per_env, self._store._observations.slots
+        bits, first, newer = (capacity - 1).bit_length(), self.header().obs_slot, self.age()
 
         def try_bit(done: jax.Array, known: jax.Array) -> jax.Array:
             k = jnp.minimum(known + (jnp.int32(2**bits // 2) >> jnp.int32(done)), newer)
-            header = self._store._rows.read(
-                self._env, wrap_forward(self._slot, k, streams.capacity_per_env)
-            )
+            header = self._store._rows.read(self._env, wrap_forward(self._slot, k, capacity))
             return jnp.where(wrap_backward(header.obs_slot, first, obs_slots) == k, k, known)
 
-        return jax.lax.fori_loop(
-            jnp.int32(0), bits, try_bit, vary_with(jnp.zeros_like(first), first)
-        )
-
-
-def event_counts(store: Store) -> Counts:
-    """Returns the counters that `stats` reports."""
-    return store._counts
-
-
-def priority_sums(store: Store) -> jax.Array | None:
-    """Returns partial sums of the sampling priorities, or None if the buffer has no priorities.
-
-    The result is a vector with a few entries for each environment. An environment's entries add up
-    to the sum of `priority ** alpha` over the transitions that can be sampled there.
-    """
-    return store._priorities.tree.top if store._priorities else None
-
-
-def large_arrays(store: Buffer | Ring | Pool) -> dict[str, PyTree]:
-    """Returns the arrays whose size grows with capacity, keyed by labels for messages to users."""
-    priorities = store._priorities
-    shared: dict[str, PyTree] = {
-        "priority tree": priorities and priorities.tree.levels,
-        "priorities of starts": priorities and jax.tree.leaves(priorities.gate),
-        "starts": store._starts and jax.tree.leaves(store._starts.slots),
-    }
-    if isinstance(store, Pool):
-        shared["scores"] = store._scores and store._scores.levels
-        shared["generations"] = store._streams.writes.items
-    if not isinstance(store, Buffer):
-        return {"items": store._items.items, **shared}
-    return {
-        "obs": store._observations.arrays,
-        "action": store._action.items,
-        "extras": store._extras.items,
-        "reward and flags": store._rows.arrays,
-        **shared,
-    }
+        none = vary_with(jnp.zeros_like(first), first)
+        return jax.lax.fori_loop(jnp.int32(0), bits, try_bit, none)
 
 
 def _ordered_before(read: PyTree, indices: tuple[Index, ...]) -> tuple[Any, ...]:
@@ -383,7 +343,7 @@ def check_scannable(name: str, store: Any, kind: Any = Store) -> None:
                 f"{name} runs on the host, so it cannot be called inside jit, scan or vmap. Return "
                 f"the buffer from the compiled function, and call {name} on the result."
             )
-        if vmapped := store._streams.size.shape[:-1]:
+        if vmapped := store._vmapped_shape:
             raise ValueError(
                 f"buffer is a stack of buffers, of shape {vmapped}. Pass one of them to {name}, as "
                 f"in jax.tree.map(lambda leaf: leaf[0], buffer)."
@@ -398,7 +358,7 @@ def check_scannable(name: str, store: Any, kind: Any = Store) -> None:
 
 def scan(
     store: Store,
-    read: Callable[[Cursor], PyTree],
+    read: Callable[[Any], PyTree],
     spec: PyTree = None,
     positions: npt.NDArray[np.int64] | None = None,
 ) -> Iterator[tuple[npt.NDArray[np.int64], PyTree]]:
@@ -442,7 +402,7 @@ def sampling_priority(at: Cursor) -> jax.Array:
 
 
 @compiled(position=Partition.ENVS, returns=Partition.ENVS, static=("read",))
-def _read_chunk(store: Store, position: jax.Array, read: Callable[[Cursor], PyTree]) -> PyTree:
+def _read_chunk(store: Store, position: jax.Array, read: Callable[[Any], PyTree]) -> PyTree:
     """Calls `read` at positions that count from this shard's first one. A -1 is padding."""
     ranked = Ranked(store, drawable=False)
     ends = jnp.cumsum(ranked.sizes, dtype=jnp.int32)

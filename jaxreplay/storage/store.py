@@ -5,7 +5,7 @@ along that axis, each device's share is therefore a complete buffer or ring with
 In the same way, vmapped buffers can be concatenated along that axis into one buffer.
 
 Checkpoints that users save with Flax or Orbax contain the name of every field that holds arrays,
-here and in `parts/`. Renaming such a field would break those checkpoints.
+here and in the classes of those fields. Renaming such a field would break those checkpoints.
 """
 
 from __future__ import annotations
@@ -13,29 +13,39 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from typing_extensions import Self
 
-from jaxreplay.aliases import REPLAY_ADVICE, Device, PyTree, Replay
+from jaxreplay.aliases import REPLAY_ADVICE, AxisName, Device, PyTree, Replay, Shape
+from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import INT32_MAX, switch
 from jaxreplay.options import FrameStack, Prioritized, Starts
+from jaxreplay.records import Transition
 from jaxreplay.storage import fingerprint
 from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counters import Counts
 from jaxreplay.storage.eviction import EvictionRule, Occupancy, ScoreTree
 from jaxreplay.storage.headers import FloatHeaders, Headers
-from jaxreplay.storage.observations import Observations, readable_slots_for, slots_for
+from jaxreplay.storage.observations import (
+    MAX_SLOTS_PER_STEP,
+    Observations,
+    min_episode_length_for,
+    readable_slots_for,
+    slots_for,
+)
 from jaxreplay.storage.packing import Layout, tree_size_for
 from jaxreplay.storage.printing import summarize
 from jaxreplay.storage.priorities import Priorities
 from jaxreplay.storage.slots import Streams
 from jaxreplay.storage.starts import StartQueue
+from jaxreplay.xla.barriers import after
 from jaxreplay.xla.jitting import jit_both_ways
 from jaxreplay.xla.sharding import (
+    MappedAxis,
     Partition,
     ShardedFunction,
     Shards,
@@ -62,6 +72,10 @@ class Store(struct.PyTreeNode):
     _has_env_axis: bool = struct.field(pytree_node=False)
     _shards: Shards | None = struct.field(pytree_node=False)
 
+    _maker: ClassVar[str]  # the function that creates this kind of store
+    _unit: ClassVar[str] = "item"
+    _has_episodes: ClassVar[bool] = False
+
     @property
     def capacity(self) -> int:
         """The maximum number of transitions or items, summed over all environments.
@@ -74,6 +88,75 @@ class Store(struct.PyTreeNode):
     def num_envs(self) -> int | None:
         """The `num_envs` that was passed to `init` or `init_ring`, which may be None."""
         return self._streams.num_envs if self._has_env_axis else None
+
+    @property
+    def _spec(self) -> PyTree:
+        """The shapes and dtypes of one stored `Transition` or item."""
+        raise NotImplementedError
+
+    @property
+    def _options(self) -> Any:
+        """The arguments after `example` that create a store with the same shapes."""
+        return {"capacity": self.capacity, "priority": Prioritized() if self._prioritized else None}
+
+    @property
+    def _large_arrays(self) -> dict[str, PyTree]:
+        """The arrays whose size grows with the capacity, under their names in messages."""
+        return {
+            "priority tree": self._priorities and self._priorities.tree.levels,
+            "priorities of starts": self._priorities and jax.tree.leaves(self._priorities.gate),
+            "starts": self._starts and jax.tree.leaves(self._starts.slots),
+        }
+
+    @property
+    def _nbytes(self) -> int:
+        return size_of(self)
+
+    @property
+    def _capacity_per_env(self) -> int:
+        return self._streams.capacity_per_env
+
+    @property
+    def _prioritized(self) -> bool:
+        return self._priorities is not None
+
+    @property
+    def _starts_option(self) -> Starts | None:
+        return self._starts.rule if self._starts else None
+
+    @property
+    def _vmapped_shape(self) -> Shape:
+        """The leading axes that `vmap` has added to every array."""
+        return self._streams.size.shape[:-1]
+
+    def _shard_axis(self, axis_name: AxisName | None = None) -> MappedAxis:
+        """Returns the axis for sums and maximums across the devices that share this store.
+
+        That is the user's `axis_name`, unless `init` sharded the store.
+        """
+        if self._shards is None:
+            return MappedAxis(axis_name)
+        if axis_name not in (None, own := self._shards.axis_name):
+            raise ValueError(
+                f"axis_name is {axis_name!r}, but this buffer or ring is sharded over the axis "
+                f"{own!r}. Leave axis_name out, or pass {own!r}."
+            )
+        return MappedAxis(own if self._shards.are_entered else None)
+
+    def _cleared(self) -> Self:
+        """Returns the store marked as empty. The old data stays in its arrays."""
+        return self.replace(
+            _streams=self._streams.cleared(),
+            _starts=self._starts and self._starts.cleared(),
+            _priorities=self._priorities and self._priorities.cleared(),
+        )
+
+    def _after_locating(self, valid: jax.Array) -> Self:
+        """Returns the store unchanged, but makes its next write wait until `valid` is computed."""
+        return self
+
+    def _check_restored_shapes(self) -> None:
+        """Raises ValueError if a restore that ignores shapes has put in another store's arrays."""
 
     def __init_subclass__(cls) -> None:
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or Flax would generate one
@@ -147,6 +230,75 @@ class Buffer(Store):
     # [num_envs]: the length so far of each environment's episode, or 0 if the episode has ended
     _episode_steps: jax.Array
 
+    _maker, _unit, _has_episodes = "init", "transition", True
+
+    @property
+    def _spec(self) -> Transition:
+        obs, flag = self._observations.spec, jax.ShapeDtypeStruct((), bool)
+        reward, discount = self._rows.reward_spec, self._rows.discount_spec
+        return Transition(
+            obs, self._action.spec, reward, flag, flag, obs, self._extras.spec, discount
+        )
+
+    @property
+    def _options(self) -> Any:
+        return super()._options | {
+            "num_envs": self.num_envs,
+            "min_episode_length": self._min_episode_length,
+            "frame_stack": self._frame_stack,
+            "starts": self._starts_option,
+            **({"differentiable": True} if self._differentiable else {}),
+        }
+
+    @property
+    def _large_arrays(self) -> dict[str, PyTree]:
+        return {
+            "obs": self._observations.arrays,
+            "action": self._action.items,
+            "extras": self._extras.items,
+            "reward and flags": self._rows.arrays,
+            **super()._large_arrays,
+        }
+
+    @property
+    def _nbytes(self) -> int:
+        # A `Replay`'s buffer only refers to its observations.
+        return size_of((self, self._observations.arrays)) - size_of(self._observations.frames)
+
+    @property
+    def _frame_stack(self) -> FrameStack | None:
+        return self._observations.frame_stack
+
+    @property
+    def _differentiable(self) -> bool:
+        return isinstance(self._rows, FloatHeaders)
+
+    @property
+    def _min_episode_length(self) -> int:
+        """The smallest value that gives these shapes. The one passed to `init` is not stored."""
+        return min_episode_length_for(self._capacity_per_env, self._observations.readable)
+
+    @property
+    def _can_evict(self) -> bool:
+        """Whether short episodes can use up the observations' space before the buffer is full."""
+        return self._observations.readable < MAX_SLOTS_PER_STEP * self._capacity_per_env
+
+    def _cleared(self) -> Self:
+        steps = jnp.zeros_like(self._episode_steps)
+        counts = self._counts.after_clear() if self._can_evict else self._counts
+        return super()._cleared().replace(_episode_steps=steps, _counts=counts)
+
+    def _check_restored_shapes(self) -> None:
+        frames = self._observations.frames
+        for packing, array in zip(frames.packings, jax.tree.leaves(frames.items), strict=True):
+            if array.shape != (expected := packing.shape(self._streams.num_envs)):
+                raise ValueError(
+                    f"This buffer's observations have the shape {array.shape} instead of "
+                    f"{expected}, so they come from a buffer with another capacity or "
+                    f"min_episode_length. Restore the checkpoint without a target, and pass the "
+                    f"buffer's part to jaxreplay.upgrade."
+                )
+
 
 class Ring(Store):
     """A circular buffer of arbitrary pytrees, for data that has no episodes.
@@ -165,6 +317,21 @@ class Ring(Store):
     """
 
     _items: Columns
+
+    _maker = "init_ring"
+
+    @property
+    def _spec(self) -> PyTree:
+        return self._items.spec
+
+    @property
+    def _options(self) -> Any:
+        starts = {"starts": self._starts_option} if self._starts else {}
+        return super()._options | {"num_envs": self.num_envs, **starts}
+
+    @property
+    def _large_arrays(self) -> dict[str, PyTree]:
+        return {"items": self._items.items, **super()._large_arrays}
 
 
 class Pool(Store):
@@ -188,11 +355,38 @@ class Pool(Store):
     _scores: ScoreTree | None
     _rule: EvictionRule = struct.field(pytree_node=False)
 
+    _maker = "init_pool"
+
+    @property
+    def _spec(self) -> PyTree:
+        return self._items.spec
+
+    @property
+    def _options(self) -> Any:
+        return super()._options | {"evict": self._rule}
+
+    @property
+    def _large_arrays(self) -> dict[str, PyTree]:
+        return {
+            "items": self._items.items,
+            **super()._large_arrays,
+            "scores": self._scores and self._scores.levels,
+            "generations": self._streams.writes.items,
+        }
+
+    def _cleared(self) -> Self:
+        scores = self._scores and self._scores.cleared()
+        return super()._cleared().replace(_scores=scores)
+
+    def _after_locating(self, valid: jax.Array) -> Self:
+        # A pool reads a large array to find the stale indices, and `insert` writes to that array.
+        # Without the wait, XLA would copy the array to keep its old values for the read.
+        return self.replace(_streams=self._streams.replace(size=after(self._streams.size, valid)))
+
 
 AnyStore = TypeVar("AnyStore", Buffer, Ring)
 AnyKind = TypeVar("AnyKind", Buffer, Ring, Pool)
 RingOrPool = TypeVar("RingOrPool", Ring, Pool)
-_MAKERS = {Buffer: "init", Ring: "init_ring", Pool: "init_pool"}
 
 
 def check_store(value: Any, kind: Any = Store) -> None:
@@ -204,9 +398,9 @@ def check_store(value: Any, kind: Any = Store) -> None:
     - It is a batch of buffers from `vmap`, used outside `vmap`.
     """
     if not isinstance(value, kind):
-        allowed = [each for each in _MAKERS if issubclass(each, kind)]
+        allowed = [each for each in (Buffer, Ring, Pool) if issubclass(each, kind)]
         name = allowed[0].__name__.lower()
-        expected = " or ".join(f"a {x.__name__} from jaxreplay.{_MAKERS[x]}" for x in allowed)
+        expected = " or ".join(f"a {x.__name__} from jaxreplay.{x._maker}" for x in allowed)
         hint = "" if isinstance(value, Store) else f" The {name} is the first argument."
         if isinstance(value, Pool):
             hint = (
@@ -217,24 +411,10 @@ def check_store(value: Any, kind: Any = Store) -> None:
             hint = REPLAY_ADVICE
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
     check_not_donated(value)
-    if vmapped := value._streams.size.shape[:-1]:
+    if vmapped := value._vmapped_shape:
         raise ValueError(
             f"buffer is a stack of buffers, of shape {vmapped}. Call this function under jax.vmap."
         )
-
-
-def _check_observation_shapes(store: Store) -> None:
-    """Raises ValueError if a restore that ignores shapes has put in another buffer's arrays."""
-    if isinstance(store, Buffer):
-        frames = store._observations.frames
-        for packing, array in zip(frames.packings, jax.tree.leaves(frames.items), strict=True):
-            if array.shape != (expected := packing.shape(store._streams.num_envs)):
-                raise ValueError(
-                    f"This buffer's observations have the shape {array.shape} instead of "
-                    f"{expected}, so they come from a buffer with another capacity or "
-                    f"min_episode_length. Restore the checkpoint without a target, and pass the "
-                    f"buffer's part to jaxreplay.upgrade."
-                )
 
 
 def check_not_donated(store: Store) -> None:
@@ -250,7 +430,7 @@ def check_not_donated(store: Store) -> None:
 def check_prioritized(store: Store, verb: str) -> None:
     """Raises ValueError if `store` has no priorities. `verb` is "read" or "set"."""
     if store._priorities is None:
-        name, maker = type(store).__name__.lower(), _MAKERS[type(store)]
+        name, maker = type(store).__name__.lower(), store._maker
         raise ValueError(
             f"This {name} has no priorities to {verb}. Make it with "
             f"{maker}(..., priority=Prioritized())."
@@ -280,7 +460,7 @@ def compiled(
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
         @functools.wraps(function)
         def traced(store: Store, *args: Any, **kwargs: Any) -> Result:
-            _check_observation_shapes(store)
+            store._check_restored_shapes()
             return function(store, *args, **kwargs)
 
         jitted = jit_both_ways(traced, static)

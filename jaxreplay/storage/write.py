@@ -18,7 +18,6 @@ import numpy as np
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.overflow import cast, may_not_fit, rows_that_fit
 from jaxreplay.storage.headers import MAX_STEP, FloatHeaders, Header, Headers
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.observations import MAX_SLOTS_PER_STEP, slots_taken
 from jaxreplay.storage.slots import MAX_REMOVED_PER_STEP, Growth, Slots, Streams
 from jaxreplay.storage.starts import EpisodeMarks, adds_starts_at_ends
@@ -42,7 +41,7 @@ def append(
     steps at which `resize` has truncated an episode.
     """
     (steps, cut), mask, priority = _with_env_axis(store, (steps, cut), mask, priority)
-    return write_in_parts(_append_block, store, (steps, priority, cut), mask, longest_block(store))
+    return write_in_parts(_append_block, store, (steps, priority, cut), mask, _longest_block(store))
 
 
 def enqueue(
@@ -55,10 +54,10 @@ def enqueue(
     Returns the new ring, and a mask that is true for the items that were added.
     """
     block = _block(ring, *_with_env_axis(ring, items, mask, priority))
-    free = ring._streams.capacity_per_env - ring._streams.size
+    free = ring._capacity_per_env - ring._streams.size
     too_many = block.kept & (cumulative.count(block.kept) > free[None])
     block = block._replace(kept=block.kept & ~too_many, rejected=block.rejected | too_many)
-    return write_items(ring, block), block.kept[:, 0] if ring.num_envs is None else block.kept
+    return _write_items(ring, block), block.kept[:, 0] if ring.num_envs is None else block.kept
 
 
 def _with_env_axis(
@@ -79,7 +78,7 @@ def _with_env_axis(
 def _append_block(store: Any, data: PyTree, mask: jax.Array, _key: jax.Array | None) -> Any:
     steps, priority, cut = data
     block = _block(store, steps, mask, priority)._replace(cut=cut)
-    return write_items(store, block) if isinstance(store, Ring) else write_transitions(store, block)
+    return _write_transitions(store, block) if store._has_episodes else _write_items(store, block)
 
 
 def _block(store: Store, steps: PyTree, mask: jax.Array, priority: jax.Array | None) -> Block:
@@ -88,8 +87,8 @@ def _block(store: Store, steps: PyTree, mask: jax.Array, priority: jax.Array | N
     A step is marked as rejected if it has an integer that does not fit the stored dtype, or a
     discount that is NaN or infinite.
     """
-    spec = Metadata(store).spec
-    has_discount = not isinstance(store, Ring) and steps.discount is not None
+    spec = store._spec
+    has_discount = store._has_episodes and steps.discount is not None
     can_reject = has_discount or may_not_fit(steps, spec)
     fits = rows_that_fit(steps, spec, mask.shape)
     steps = cast(steps, spec)
@@ -156,13 +155,13 @@ class Block(NamedTuple):
     cut: jax.Array | None = None  # as in `Header`
 
 
-def longest_block(store: Buffer | Ring) -> int:
+def _longest_block(store: Buffer | Ring) -> int:
     """Returns the largest number of steps per environment that can safely be written at once.
 
     If more steps were written at once, the last ones could wrap around the circular storage. They
     would then overwrite the first ones, or old transitions that the write still has to read.
     """
-    capacity_per_env = store._streams.capacity_per_env
+    capacity_per_env = store._capacity_per_env
     if isinstance(store, Ring):
         return capacity_per_env
     if store._starts is not None and adds_starts_at_ends(store._starts.rule):
@@ -175,9 +174,9 @@ def longest_block(store: Buffer | Ring) -> int:
     )
 
 
-def write_items(ring: Ring, block: Block) -> Ring:
+def _write_items(ring: Ring, block: Block) -> Ring:
     """Returns `ring` after adding the items in `block`, which have the axes `[time, num_envs]`."""
-    growth, shard_axis = ring._streams.grow(block.kept), Metadata(ring).shard_axis()
+    growth, shard_axis = ring._streams.grow(block.kept), ring._shard_axis()
     priorities, starts, leaving, completed = ring._priorities, ring._starts, None, None
     if starts is not None:
         # `starts` lists the items at which a sequence may start. `materialize_on_accelerator`
@@ -195,7 +194,7 @@ def write_items(ring: Ring, block: Block) -> Ring:
     )
 
 
-def write_transitions(buffer: Buffer, block: Block) -> Buffer:
+def _write_transitions(buffer: Buffer, block: Block) -> Buffer:
     """Returns `buffer` after adding the steps in `block`, whose axes are `[time, num_envs]`."""
     steps, priorities = block.steps, buffer._priorities
     growth, begins, interrupts, plan = _plan(buffer, block)
@@ -215,7 +214,7 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     # them. `leaving` lists their positions, so that their priorities are set to zero and they are
     # never sampled. An overwritten transition needs no such step, because its priority is
     # overwritten too.
-    leaving = streams.last_emptied(MAX_REMOVED_PER_STEP * len(kept)) if can_evict(buffer) else None
+    leaving = streams.last_emptied(MAX_REMOVED_PER_STEP * len(kept)) if buffer._can_evict else None
     starts, completed = buffer._starts, None
     if starts is not None:
         ends = kept & (steps.terminated | steps.truncated)
@@ -238,10 +237,10 @@ def write_transitions(buffer: Buffer, block: Block) -> Buffer:
     # update in each write below, and copy the old `starts` to do so.
     starts = materialize_on_accelerator(starts)
     if priorities is not None:
-        shard_axis = Metadata(buffer).shard_axis()
+        shard_axis = buffer._shard_axis()
         priorities = priorities.add(new, block.priority, shard_axis, leaving, completed)
     counts = buffer._counts.add(**plan.events)
-    if can_evict(buffer):
+    if buffer._can_evict:
         counts = counts.after_evicting(plan.events["evicted"])
     return buffer.replace(
         _streams=streams,
@@ -327,22 +326,13 @@ def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
     return {"overwritten": overwritten, "evicted": evicted, "refused": rejected.sum(0)}
 
 
-def can_evict(buffer: Buffer) -> bool:
-    """Returns whether the buffer can run out of space for observations before it is full.
-
-    Each episode stores one extra observation, so this can happen if episodes are short. The oldest
-    transitions are then evicted early.
-    """
-    return buffer._observations.readable < MAX_SLOTS_PER_STEP * buffer._streams.capacity_per_env
-
-
 def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax.Array | None:
     """Counts the old transitions that must be evicted because their `obs` is being overwritten.
 
     The result has the shape `[time, num_envs]`, and entry t is the total for new steps 0 to t. The
     result is None if the buffer has so much space for observations that it never evicts.
     """
-    if not can_evict(buffer):
+    if not buffer._can_evict:
         return None
     streams = buffer._streams
     oldest = streams.oldest(streams.size, MAX_REMOVED_PER_STEP * len(kept))

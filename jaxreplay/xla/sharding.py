@@ -151,7 +151,9 @@ class ShardedFunction:
             if partition is Partition.BATCH
         ]:
             batch = jax.tree.leaves(indices)[0].shape
-            check_divides("The index's last axis", last_axis(batch), shards.count, shards.axis_name)
+            _check_divides(
+                "The index's last axis", last_axis(batch), shards.count, shards.axis_name
+            )
         traced = {
             x: _send(given.pop(x), shards.sharding(partition, batch))
             for x, partition in self._partitions.items()
@@ -193,7 +195,7 @@ def shards_for(device: Device | None, num_envs: int | None, capacity: int) -> Sh
             f"capacity is {capacity:,}, but the limit is 2**31 - 1. Use a smaller capacity."
         )
     shards = Shards(device.mesh, device.spec[0])
-    check_divides("num_envs", num_envs, shards.count, shards.axis_name)
+    _check_divides("num_envs", num_envs, shards.count, shards.axis_name)
     return shards
 
 
@@ -333,11 +335,11 @@ class MappedAxis(NamedTuple):
         """
         if self.size == 1:
             return batch_shape
-        check_divides("batch_size's last axis", last_axis(batch_shape), self.size, self.name)
+        _check_divides("batch_size's last axis", last_axis(batch_shape), self.size, self.name)
         return *batch_shape[:-1], batch_shape[-1] // self.size
 
 
-def check_divides(name: str, size: int, shards: int, axis_name: AxisName) -> None:
+def _check_divides(name: str, size: int, shards: int, axis_name: AxisName) -> None:
     if size % shards:
         raise ValueError(
             f"{name} is {size}, which cannot be divided equally among the {shards} shards of the "

@@ -11,7 +11,6 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.algorithms.resize_plan import find_pieces, newest_counts, spread
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.printing import read_counters
 from tests.backend import limit_chunks
 from tests.core.test_against_model import assert_rows_match
@@ -52,7 +51,7 @@ def assert_matches(buffer, model):
     for field in "step", "finished":
         found = by_name(buffer, lambda at, field=field: getattr(jrp.locate(buffer, at), field))
         assert found == {name: model.locate(name)[field] for name in model.names()}
-    if starts := Metadata(buffer).starts:
+    if starts := buffer._starts_option:
         batch = jax.device_get(jrp.sample(buffer, KEY, 1024, **READ))
         assert set(batch.extras[batch.valid].tolist()) == model.starts(starts)
 
@@ -327,7 +326,7 @@ def test_a_resized_buffer_is_placed_as_asked_and_can_be_saved(tmp_path):
     assert_matches(jrp.load(tmp_path / "replay", like=moved), world.model)
     for explicit in (False, True) if HAS_SHARDS else ():
         sharded = jrp.resize(jrp.resize(old, device=over(2, explicit)), capacity=16)
-        assert Metadata(sharded).shards.count == 2
+        assert sharded._shards.count == 2
         assert_matches(jrp.resize(sharded, device=last), world.model)
         assert jrp.size(jrp.resize(sharded, num_envs=4)) == 16
 

@@ -13,7 +13,6 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxreplay as jrp
-from jaxreplay.storage.metadata import Metadata
 from tests.core.test_against_model import assert_stats_match
 from tests.helpers import KEY, PLAIN, over, path, step
 from tests.scripts import Setup, World, scripts, stack
@@ -42,7 +41,7 @@ def contents(store):
 def test_staging_and_extend_equal_repeated_add(setup, starts, data):
     world = World(setup)
     staged = added = setup.buffer(priority=PLAIN, starts=starts)
-    staging = jrp.Staging(Metadata(added).spec, 5, num_envs=setup.num_envs)
+    staging = jrp.Staging(added._spec, 5, num_envs=setup.num_envs)
     for events in data.draw(scripts(setup.num_envs, clears=False)):
         if len(staging) == 5 or data.draw(st.booleans()):
             staged = EXTEND(staged, staging.take())

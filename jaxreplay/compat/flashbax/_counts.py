@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.compat.flashbax._experience import Fields, StoredSteps
+from jaxreplay.storage.counters import add_with_carry, join_halves
 from jaxreplay.xla.sharding import vary_with
 
 # The name of the state's field that holds jaxreplay's counters. If a checkpoint lacks the field,
@@ -83,8 +84,7 @@ def count_removed(state: Fields, count: jax.Array, max_length: int, overwritten:
     wraps, tail = jnp.divmod(counts.tail + count, jnp.uint32(max_length))
     counts = counts._replace(wraps=counts.wraps + wraps, tail=tail)
     if overwritten:
-        low = counts.overwritten_low + count
-        high = counts.overwritten_high + (low < count).astype(jnp.uint32)
+        high, low = add_with_carry(counts.overwritten_high, counts.overwritten_low, count)
         counts = counts._replace(overwritten_low=low, overwritten_high=high)
     return {COUNTS: jnp.stack(counts)}
 
@@ -106,5 +106,5 @@ def count_added(state: Fields) -> int:
     Steps that were overwritten before a user constructed the state are not counted.
     """
     counts = counts_of(state)
-    overwritten = int(counts.overwritten_high) * 2**32 + int(counts.overwritten_low)
+    overwritten = int(join_halves(counts.overwritten_high, counts.overwritten_low))
     return overwritten + int(StoredSteps.of(state).size)

@@ -31,7 +31,6 @@ from jaxreplay.compat.flashbax._heap import (
 from jaxreplay.core.create import init_ring
 from jaxreplay.options import Prioritized, Starts
 from jaxreplay.storage.counters import EVENTS
-from jaxreplay.storage.metadata import Metadata
 from jaxreplay.storage.store import Ring
 from jaxreplay.storage.write import append
 from jaxreplay.xla.indexing import wrap_backward, wrap_forward
@@ -74,8 +73,7 @@ def from_ring(ring: Any, names: tuple[str, ...], removed: Any, largest: Any) -> 
     """
     if not isinstance(ring, Ring) or ring.num_envs is None:
         raise TypeError(f"A state needs a ring that has num_envs, got {ring!r}.")
-    metadata = Metadata(ring)
-    if "sum_tree_state" in names and not metadata.prioritized:
+    if "sum_tree_state" in names and not ring._prioritized:
         raise ValueError("A prioritised state needs a ring that was made with priority=.")
     sizes = ring._streams.size
     if (
@@ -86,7 +84,7 @@ def from_ring(ring: Any, names: tuple[str, ...], removed: Any, largest: Any) -> 
         raise ValueError(
             f"A state stores equally many steps for each environment, but the ring has {sizes}."
         )
-    stack = metadata.vmapped_shape
+    stack = ring._vmapped_shape
     removed, largest = (
         x if np.shape(x) == stack else jnp.broadcast_to(x, stack) for x in (removed, largest)
     )
@@ -164,9 +162,9 @@ def _from_ring(
     contents, rows, max_length = (
         _RingContents(ring),
         ring.num_envs or 1,
-        Metadata(ring).capacity_per_env,
+        ring._capacity_per_env,
     )
-    starts, removed = Metadata(ring).starts or Starts(), removed.astype(jnp.int32)
+    starts, removed = ring._starts_option or Starts(), removed.astype(jnp.int32)
     length, period = shape = WindowShape(starts.burn_in + 1, starts.period)
     if "sum_tree_state" in names:
         # In a flashbax state, sequences start only at positions that are multiples of `period`.
