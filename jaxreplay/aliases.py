@@ -52,7 +52,7 @@ class FlashbaxState(Protocol):
 
 
 @runtime_checkable
-class Replay(Protocol):
+class ReplayLike(Protocol):
     """A `jaxreplay.host.Replay`, as the layers below that class see it."""
 
     def _inspect(self, function: Callable[[Any], Any]) -> Any:

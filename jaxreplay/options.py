@@ -120,12 +120,6 @@ def settings_of(starts: Starts) -> dict[str, int]:
     return {name: value for name, value in vars(starts).items() if name != "episodes" or value}
 
 
-# Frame stacking, which joins the last few frames into one observation.
-#
-# The same code builds the stacks that the policy acts on and the stacks that the buffer returns, so
-# the two are always equal.
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class FrameStack:
@@ -222,11 +216,7 @@ class FrameStack:
 
 
 def stacked_leaves(frame_stack: FrameStack, obs: PyTree, batch_dims: int = 0) -> PyTree:
-    """Returns which arrays of the observation `obs` are frame-stacked, as a pytree of booleans.
-
-    Raises ValueError if `frame_stack.leaves` names an array that `obs` lacks, or if
-    `frame_stack.axis` is out of range for a stacked array.
-    """
+    """Returns which arrays of `obs` are stacked, or raises if `frame_stack` does not fit it."""
     leaves = jax.tree_util.tree_leaves_with_path(obs)
     paths = [path_name(path) for path, _ in leaves]
     chosen = [frame_stack.leaves is None] * len(leaves)
@@ -249,22 +239,14 @@ def stacked_leaves(frame_stack: FrameStack, obs: PyTree, batch_dims: int = 0) ->
 
 
 def arrange(frame_stack: FrameStack, frames: jax.Array, batch_dims: int) -> jax.Array:
-    """Turns frames of shape `[*batch, size, *frame]` into the stack that the user asked for.
-
-    The `size` axis moves to `frame_stack.axis`. With `frame_stack.concatenate`, it is merged with
-    the frame's own axis there, so 4 RGB frames can become one image with 12 channels.
-    """
+    """Moves the frames of `[*batch, size, *frame]` to the stack's axis, and may join them."""
     axis = _stack_axis(frame_stack, frames.ndim - 1, batch_dims)
     frames = jnp.moveaxis(frames, batch_dims, axis)
     return jax.lax.collapse(frames, axis, axis + 2) if frame_stack.concatenate else frames
 
 
 def _stack_axis(frame_stack: FrameStack, frame_ndim: int, batch_dims: int) -> int:
-    """Converts `frame_stack.axis` to a non-negative axis number in a batch of stacks.
-
-    `frame_stack.axis` ignores the `batch_dims` leading batch axes, and may be negative.
-    `frame_ndim` is the number of axes before stacking, including the batch axes.
-    """
+    """Returns the stack's axis in a batch of stacks. `frame_ndim` includes the batch axes."""
     if frame_stack.axis >= 0:
         return batch_dims + frame_stack.axis
     return frame_ndim + (not frame_stack.concatenate) + frame_stack.axis
@@ -280,10 +262,7 @@ def _leaf_names(leaves: Any) -> tuple[str, ...] | None:
 
 
 def _conform_frame(obs: PyTree, like: PyTree, axes: arrays.Axes) -> PyTree:
-    """Validates the new frame `obs`, and returns it with the same dtypes as the pytree `like`.
-
-    Every array in `obs` must begin with the batch axes in `axes`, such as `[num_envs]`.
-    """
+    """Validates the new frame `obs`, and returns it with the dtypes of `like`."""
     frames, stacks = arrays.describe("obs", obs), arrays.describe("stack", like)
     pytrees.check_structure("obs", frames, "the running stack", stacks)
     spec = jax.tree.map(

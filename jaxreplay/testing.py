@@ -134,13 +134,7 @@ def assert_in_place(
 
 
 def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
-    """Finds the arrays to check for copies: the large arrays of every buffer among the arguments.
-
-    `args_info` is `(args, kwargs)`, with JAX's descriptions in place of the arrays.
-
-    Yields `(id(description), name)` per array. `name` is for error messages, such as "args[0]:
-    obs".
-    """
+    """Yields an `id` and a name for each large array in JAX's description of the arguments."""
     for kind, tree in zip(("args", "kwargs"), args_info, strict=True):
         for path, node in jax.tree_util.tree_leaves_with_path(
             tree, lambda x: bool(_large_arrays(x))
@@ -152,10 +146,7 @@ def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
 
 
 def _large_arrays(node: Any) -> dict[str, PyTree]:
-    """Returns the arrays in `node` whose size grows with the capacity, as a dict keyed by name.
-
-    The dict is empty unless `node` is a buffer, a ring, a pool or a flashbax buffer state.
-    """
+    """Returns the large arrays of a store or a flashbax state by name, and none for other nodes."""
     if isinstance(node, Store):
         return node._large_arrays
     if not is_flashbax_state(node):
@@ -165,35 +156,17 @@ def _large_arrays(node: Any) -> dict[str, PyTree]:
 
 
 def _likely_cause(donated: bool, operations: set[str]) -> str:
-    """Returns the part of the error message that says why an array was copied, and what to do.
-
-    `operations` has the names of the XLA operations that made the copy, such as "select".
-    """
+    """Returns the part of the error message that says why an array was copied, and what to do."""
     if not donated:
         return _NO_DONATION
     causes = (cause for operation, cause in _BY_OPERATION.items() if operation in operations)
     return next(causes, _READ_BEFORE_WRITE)
 
 
-# Finding out which arguments a compiled function copies in full.
-#
-# HLO is the text form of a program that XLA has compiled, with one instruction on each line. This
-# module parses that text, and follows each of the buffer's arrays from one instruction to the next.
-# It also follows them into loops, branches and fusions (several operations compiled into one
-# kernel).
-
-
 class _Instruction(NamedTuple):
-    """One operation of a compiled XLA program, parsed from a line of the program's text (HLO).
+    """One line of a compiled XLA program, such as `%name = f32[4,8] opcode(%a, %b), attributes`.
 
-    For `%c = f32[4,8] add(%a, %b)`:
-
-    - `name` is "c", and `opcode` is "add".
-    - `operands` is `["a", "b"]`.
-    - `elements` is 32, the size of the result.
-    - `arguments` is the text inside the parentheses, and `attributes` is the text after them.
-
-    `is_root` is true if the enclosing function returns this result.
+    `elements` is the size of the result, and `is_root` says whether the function returns it.
     """
 
     name: str
@@ -205,10 +178,7 @@ class _Instruction(NamedTuple):
     is_root: bool
 
     def called(self, *attributes: str) -> list[str]:
-        """Returns the names of the functions that this instruction calls through `attributes`.
-
-        For example, if a loop's line contains `body=%step`, then `called("body")` is `["step"]`.
-        """
+        """Returns the names of the functions that this instruction calls through `attributes`."""
         found = (re.search(rf"\b{a}=(\{{.*?\}}|%[\w.\-]+)", self.attributes) for a in attributes)
         return [name for match in found if match for name in _NAME.findall(match[1])]
 
@@ -248,12 +218,7 @@ def _find_copies(text: str, parameters: Collection[int]) -> dict[int, set[str]]:
 
 
 class _Program:
-    """A compiled XLA program, parsed from its text so that `run` can search it for copies.
-
-    `computations` maps the name of each function in the program to its instructions, and `entry`
-    names the main function. `copies` collects the results. It maps the position of each copied
-    input to the operations that copy it.
-    """
+    """A compiled XLA program, parsed from its text. `run` collects its `copies` by input."""
 
     def __init__(self, text: str) -> None:
         self.computations: dict[str, list[_Instruction]] = {}
@@ -368,10 +333,7 @@ class _Program:
 
 
 def _merge(a: _Value, b: _Value) -> _Value:
-    """Describes a result that may be either `a` or `b`, as after the two branches of a `cond`.
-
-    If either of the two holds an array that is being checked for copies, the result holds it too.
-    """
+    """Describes a result that may be either `a` or `b`, as after the two branches of a `cond`."""
     if isinstance(a, list) and isinstance(b, list):
         return [_merge(*pair) for pair in zip(a, b, strict=True)]
     return b if a is None else a

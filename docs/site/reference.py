@@ -87,7 +87,8 @@ The descriptions use these names for types:
 | `AnyStore` | A `Buffer` or a `Ring`. The function returns the kind that you passed |
 | `AnyKind`, `RingOrPool` | The same, for a function that also takes a `Pool` |
 | `EvictionRule` | `Reservoir()` or `LowestScore()` |
-| `Replay`, `Like`, `Saved`, `Reads` | The type of an argument that its description explains |
+| `ReplayLike` | A `host.Replay` |
+| `AnyState`, `Like`, `Saved`, `Reads` | The type of an argument that its description explains |
 | `NDArray` | A NumPy array |
 | `Figure` | A `matplotlib.figure.Figure` |
 | `Env` | An environment of the adapter's library |

@@ -213,10 +213,7 @@ def minibatches(
 
 
 def _check_data(data: PyTree, batch_dims: int) -> tuple[PyTree, Shape]:
-    """Converts the leaves of `data` to arrays, and checks that their first `batch_dims` axes match.
-
-    Returns `(data, shape)`. `shape` is the shape of those axes, such as `(time, num_envs)`.
-    """
+    """Returns `data` with arrays as leaves, and the first `batch_dims` axes, which all share."""
     spec = arrays.describe("data", data)
     leaves = jax.tree_util.tree_leaves_with_path(spec)
     if not leaves:

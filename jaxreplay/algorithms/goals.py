@@ -117,11 +117,7 @@ def future(
 def _choose_future(
     buffer: Buffer, key: Key, index: Index, gamma: jax.Array | None, strategy: str
 ) -> Index:
-    """Chooses, for each index, the same or a later step of its episode, to use as a goal.
-
-    This is `future` without the argument checks and the jit, so that `relabel` can call it inside
-    its own jit.
-    """
+    """This is `future` without the checks and the jit."""
     key = buffer._shard_axis().own_key(set_apart(key, "future"))
     start = Cursor.at(buffer, index)
     later = remaining = start.remaining()
@@ -263,11 +259,7 @@ def _relabel(
 
 
 def _relabel_step(hindsight: Hindsight, step: Transition, reached: PyTree) -> Transition:
-    """Returns `step` with a new goal, and with its reward and flags recomputed for that goal.
-
-    `reached` is an observation, usually from later in the episode. The new goal is what that
-    observation achieved, such as the robot's position in it.
-    """
+    """Returns `step` with the goal that `reached` achieved, and that goal's reward and flags."""
 
     def conform(name: str, value: PyTree, stored: PyTree) -> PyTree:
         spec = arrays.describe(name, stored)
@@ -291,10 +283,6 @@ def _relabel_step(hindsight: Hindsight, step: Transition, reached: PyTree) -> Tr
 
 
 def _at_step(values: jax.Array, step: jax.Array) -> jax.Array:
-    """Picks one time step from each sequence in a batch.
-
-    `values` has the shape `[time, *batch, ...]`, and `step` has the shape `[*batch]`. Entry `i` of
-    the result is `values[step[i], i]`.
-    """
+    """Returns `values[step[i], i]` for each `i` of a batch."""
     step = jnp.expand_dims(step[None], range(step.ndim + 1, values.ndim))
     return jnp.take_along_axis(values, step, axis=0)[0]

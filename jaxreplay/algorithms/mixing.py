@@ -146,15 +146,9 @@ def _draw_mixed(
     requests: list[Request],
     given: list[jax.Array],
 ) -> tuple[list[Draw], jax.Array]:
-    """Chooses which buffer, and which of its transitions, fills each position in the batch.
+    """Returns a `Draw` from each store, and the number of the store that fills each row.
 
-    Returns `(draws, source)`:
-
-    - `draws[k]` is the `Draw` from buffer k.
-    - `source[i]` is the number of the buffer that fills position i.
-
-    Every buffer draws a whole batch, because shapes must be static under `jit`. A draw is marked
-    invalid at the positions that other buffers fill.
+    Shapes are static, so every store draws a whole batch, which is invalid in the others' rows.
     """
     source_key, *keys = jax.random.split(key, 1 + len(stores))
     # Each buffer needs its own compiled call, because the buffers may be sharded differently.
@@ -184,12 +178,7 @@ def _draw_mixed(
 
 @jit()
 def _merge(reads: list[Any], source: jax.Array) -> Any:
-    """Combines the batches in `reads`, one from each buffer, into a single batch.
-
-    Sample `i` of the result comes from `reads[source[i]]`. The fields `index` and `start` are not
-    combined, because an `Index` refers to only one buffer. Each becomes a tuple with one `Index`
-    for each buffer.
-    """
+    """Takes row `i` from `reads[source[i]]`. Each `Index` field becomes a tuple of them all."""
     _check_same_leaves(reads)
 
     def merged(name: str) -> PyTree:
@@ -206,11 +195,6 @@ def _merge(reads: list[Any], source: jax.Array) -> Any:
 
 
 def _check_same_leaves(reads: list[Any]) -> None:
-    """Raises an error unless the batches in `reads`, one from each buffer, can be combined.
-
-    They must be one of the library's batch types, and their arrays must have the same names, shapes
-    and dtypes.
-    """
     if not isinstance(reads[0], Read):
         raise TypeError(
             f"view must return a Batch, Sequence or Items, or a ring's ItemSequence, got "

@@ -192,20 +192,13 @@ class Normalizer(struct.PyTreeNode):
         return _transform(self, self._check("values", values)[0], inverse=True)
 
     def _map(self, function: Callable[..., Any], *trees: PyTree) -> PyTree:
-        """Works like `jax.tree.map` over the arrays of an observation.
-
-        Calls `function(moments, *leaves)` once per array. `moments` holds the array's running mean
-        and variance. `leaves` are the matching leaves of `trees`.
-        """
+        """Calls `function(moments, *leaves)` for each array of an observation."""
         return jax.tree.map(
             function, self._moments, *trees, is_leaf=lambda x: isinstance(x, Moments)
         )
 
     def _spec(self) -> PyTree:
-        """Returns the shapes of one observation, with the dtypes that the statistics use.
-
-        Raises ValueError if `self` is a stack of normalizers, such as one that `jax.vmap` returned.
-        """
+        """Returns the shapes of one observation, with the dtypes that the statistics use."""
         if stacked := self._epsilon.shape:
             raise ValueError(
                 f"This is a stack of normalizers, of shape {stacked}, but the method works on one "
@@ -214,10 +207,7 @@ class Normalizer(struct.PyTreeNode):
         return arrays.describe("mean", self.mean)
 
     def _check(self, name: str, tree: PyTree) -> tuple[PyTree, arrays.Axes]:
-        """Checks that `tree` is a batch of observations like the example that `init` was given.
-
-        Returns `tree` with arrays as its leaves, and an `Axes` whose `shape` is the batch's shape.
-        """
+        """Returns the batch `tree` with arrays as its leaves, and the batch's axes."""
         spec = self._spec()
         leaf_name, leaf_spec, first = pytrees.PytreeChecker(name, spec).pair(tree)[0]
         shape = arrays.as_array(leaf_name, first).shape
@@ -226,20 +216,14 @@ class Normalizer(struct.PyTreeNode):
 
 
 def _statistics_spec(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """Returns the shape and dtype in which to store the mean and variance of an array like `spec`.
-
-    The shape is the array's own. The dtype is float64 for a float64 array, and otherwise float32.
-    """
+    """Returns the shape and dtype for the mean and variance of an array like `spec`."""
     return jax.ShapeDtypeStruct(
         spec.shape, spec.dtype if spec.dtype == jnp.float64 else jnp.float32
     )
 
 
 def _count_rows(pool: BatchAxes, rows: jax.Array) -> Precise:
-    """Counts the true values in the mask `rows`, which has one value for each observation.
-
-    The count is returned as a `Precise`, a pair of floats whose sum is the exact count.
-    """
+    """Counts the true values in `rows` exactly."""
     # One float32 cannot hold a count above 2**24 exactly. So split the count into a multiple of
     # 4096 and a remainder, which both fit. `plus(0.0)` then moves as much as possible into the
     # first float.
@@ -369,11 +353,7 @@ def _exact_sum(a: jax.Array, b: jax.Array | float) -> Precise:
 
 
 class Moments(struct.PyTreeNode):
-    """The running mean and variance of one array of an observation, such as its joint angles.
-
-    Every element of the array has its own mean and variance. The variance divides by n, and not by
-    n - 1.
-    """
+    """The running mean and variance of each element of one array. The variance divides by n."""
 
     mean: Precise
     variance: Precise
@@ -393,11 +373,7 @@ class Moments(struct.PyTreeNode):
         )
 
     def merge(self, count: jax.Array, other: Self, other_count: jax.Array) -> Self:
-        """Returns the mean and variance of two datasets taken together.
-
-        `self` describes a dataset of `count` observations, and `other` describes a dataset of
-        `other_count` observations.
-        """
+        """Returns the mean and variance of two datasets taken together."""
         # Start from the statistics of the larger dataset, and add a correction for the smaller
         # dataset. In this order the correction is small, and so is its rounding error.
         keep = count >= other_count
@@ -425,11 +401,7 @@ class BatchMoments(NamedTuple):
 
 
 class BatchAxes(NamedTuple):
-    """Computes sums, maxima, means and variances over a batch, which may span several devices.
-
-    The batch axes are the first `dims` axes of an array. If `axis_name` is given, the results also
-    cover all positions along that `vmap` or `shard_map` axis.
-    """
+    """Reduces over the first `dims` axes of an array, and over the mapped axis `axis_name`."""
 
     dims: int
     axis_name: AxisName | None = None
@@ -452,20 +424,10 @@ class BatchAxes(NamedTuple):
         residuals: jax.Array | float = 0,
         variances: jax.Array | float = 0,
     ) -> BatchMoments:
-        """Returns the weighted mean and variance of `values` over its first `dims` axes.
+        """Returns the weighted mean and variance. A value with a weight of 0 is ignored, even NaN.
 
-        A value with a weight of 0 is ignored, even if it is NaN. If all weights are 0, every result
-        is 0.
-
-        This method can also merge the statistics of several datasets. In that case, pass each
-        dataset's mean as a value and its share of the data as the weight, and also give `residuals`
-        and `variances`.
-
-        Args:
-            weight: The weight of each value, with the shape of the first `dims` axes.
-            values: The values, or each dataset's mean.
-            residuals: The rounding error of each dataset's mean.
-            variances: The variance within each dataset.
+        To merge several datasets, pass their means as `values` and their shares as `weight`, with
+        each mean's rounding error in `residuals` and each dataset's variance in `variances`.
         """
         weight = jnp.expand_dims(weight.astype(values.dtype), range(self.dims, values.ndim))
         used, total = weight > 0, self.sum(weight)

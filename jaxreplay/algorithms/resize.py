@@ -138,13 +138,6 @@ def _min_episode_length_for(old: Buffer, plan: Plan, capacity_per_env: int) -> i
     return (capacity_per_env - 1) // (needed - capacity_per_env - 1)
 
 
-# Copies transitions from one buffer or ring to an empty one of another size, for `resize`.
-#
-# The transitions are written by `append`, as any others are. The functions here carry over what
-# `append` could not work out from the transitions alone: the step numbers and earlier frames of
-# episodes whose start is gone, the exact priorities, and the numbers that validation splits use.
-
-
 def _device_of(store: Store) -> Any:
     """Returns the `device` argument with which `init` would put a buffer where `store` is."""
     sizes = store._streams.size
@@ -172,14 +165,13 @@ def _transfer(
 ) -> Any:
     """Fills `new`, which is empty and is donated, with transitions from `old`.
 
-    Args:
-        old: The buffer or ring to read.
-        new: A buffer or ring that stores the same fields.
-        positions: `[time, num_envs]`, the position in `old` of each transition to add, as `scan`
-            numbers them. An environment with fewer transitions ends with entries of -1.
-        closes: `[time, num_envs]`, true where the episode's next step does not follow.
-        first_steps: `[num_envs]`, the step number of each environment's first transition.
-        same_envs: Whether each environment gets the newest transitions of the same environment.
+    They are written by `append`, as any others are. The rest of this file carries over what
+    `append` cannot work out: the step numbers and earlier frames of episodes whose start is gone,
+    the exact priorities, and the numbers that validation splits use.
+
+    `positions` is `[time, num_envs]`, is numbered as `scan` does, and is padded with -1. `closes`
+    is true where the episode's next step does not follow. `first_steps` has the step number of each
+    environment's first transition. `same_envs` says whether each environment keeps its own data.
     """
     spec = old._spec
     new = _prepare(old, new, (positions >= 0).sum(0), first_steps, same_envs)

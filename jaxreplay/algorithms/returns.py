@@ -200,12 +200,7 @@ def lambda_return(
 def _gae(
     later: Later, reward: Array, value: Array, next_value: Array, gamma: Array, lam: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Computes GAE for step t, as part of a loop from the last step to the first.
-
-    Returns `(carry, (advantage, target))`. `carry` is the advantage again, for step t - 1 to use.
-
-    `later.value` is step t + 1's advantage. It is 0 if the episode or the data ends at step t.
-    """
+    """One step of GAE, which passes its advantage to the step before."""
     advantage = reward - value + gamma * (next_value + lam * later.value)
     return advantage, (advantage, advantage + value)
 
@@ -213,13 +208,7 @@ def _gae(
 def _discounted(
     later: Later, reward: Array, gamma: Array, next_value: Array | float = 0
 ) -> tuple[Array, Array]:
-    """Computes the discounted return of step t, as part of a loop from the last step to the first.
-
-    Returns `(carry, target)`. Both are step t's return, and `carry` is for step t - 1 to use.
-
-    `later.value` is step t + 1's return. `later.linked` is false if the episode or the data ends at
-    step t.
-    """
+    """One step of the discounted return, which passes that return to the step before."""
     target = reward + gamma * jnp.where(later.linked, later.value, next_value)
     return target, target
 
@@ -227,13 +216,7 @@ def _discounted(
 def _lambda(
     later: Later, reward: Array, next_value: Array, gamma: Array, lam: Array
 ) -> tuple[Array, Array]:
-    """Computes the TD(lambda) target of step t, as part of a loop from the last step to the first.
-
-    Returns `(carry, target)`. The two are equal, and `carry` is for step t - 1 to use.
-
-    `later.value` is step t + 1's target. `later.linked` is false if the episode or the data ends at
-    step t.
-    """
+    """One step of the lambda return, which passes its target to the step before."""
     mixed = (1 - lam) * next_value + lam * later.value
     target = reward + gamma * jnp.where(later.linked, mixed, next_value)
     return target, target
@@ -477,13 +460,7 @@ def _retrace(
     gamma: Array,
     lam: Array,
 ) -> tuple[Array, Array]:
-    """Computes the Retrace target of step t, as part of a loop from the last step to the first.
-
-    Returns `(carry, target)`. `carry` is `lam * clipped_ratio * (target - q)`, for step t - 1 to
-    use.
-
-    `later.value` is step t + 1's carry. It is 0 if the episode or the data ends at step t.
-    """
+    """One step of Retrace, which passes `lam * clipped_ratio * (target - q)` to the step before."""
     target = reward + gamma * (next_value + later.value)
     return lam * _clipped_ratio(log_ratio, 1.0) * (target - q), target
 
@@ -499,33 +476,18 @@ def _vtrace(
     max_rho: Array,
     max_c: Array,
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Computes V-trace for step t, as part of a loop from the last step to the first.
-
-    Returns `(correction, (advantage, target))`. `correction` is `target - value`, for step t - 1 to
-    use.
-
-    `later.value` is step t + 1's correction. It is 0 if the episode or the data ends at step t.
-    """
+    """One step of V-trace, which passes `target - value` to the step before."""
     rho, c = _clipped_ratio(log_ratio, max_rho), _clipped_ratio(log_ratio, max_c)
     delta, trace = reward + gamma * next_value - value, gamma * lam * later.value
     correction = rho * delta + c * trace
     return correction, (rho * (delta + trace), value + correction)
 
 
-# The loop backwards in time that GAE, discounted and lambda returns, Retrace and V-trace share.
-#
-# Each of these estimators computes its result for step t from its result for step t + 1. The
-# estimator supplies that formula as a function, called a *rule*. This module applies the rule from
-# the last step to the first, and handles episode ends and padding.
-
-
 class Later(NamedTuple):
-    """What step t needs to know about step t + 1, when returns are computed backwards in time.
+    """What step t knows about step t + 1.
 
-    Attributes:
-        linked: Whether step t + 1 exists, is not padding, and is in the same episode as step t.
-        value: The quantity computed at step t + 1 that step t's formula uses. For GAE, it is the
-            advantage of step t + 1. It is 0 where `linked` is false.
+    `linked` says whether that step exists, is not padding, and is in the same episode. `value` is
+    what it passed back, or 0 if it is not linked.
     """
 
     linked: jax.Array
@@ -541,22 +503,12 @@ def estimate(
     skip: Any = None,
     **limits: Any,
 ) -> PyTree:
-    """Computes returns or advantages, by applying `rule` from the last step to the first.
+    """Validates an estimator's arguments, and applies `rule` from the last step to the first.
 
-    The arguments are validated first. Inputs that must be ignored, such as `next_value` after
-    termination, are replaced by 0 before `rule` sees them. So a NaN in such an input reaches
-    neither a result nor a gradient.
-
-    Args:
-        rule: A function that computes one step's results from the next step's, such as `_gae`.
-        series: The arrays of shape `[time, ...]` that `rule` takes, by name. One must be `reward`.
-        flags: The user's `terminated`, `truncated` and `valid` arrays.
-        discount: The user's factors that multiply gamma at each step, or None.
-        fractions: The scalars that `rule` takes and that must be in [0, 1], such as `lam`, by name.
-            One must be `gamma`.
-        skip: The user's mask of the steps to treat as if they were not in the arrays, or None.
-        **limits: Any other scalars that `rule` takes, such as V-trace's `max_rho`. The caller must
-            have validated them.
+    `rule` returns what it passes to the step before, and its results. It takes the `[time, ...]`
+    arrays in `series`, the scalars in `fractions`, which must lie in [0, 1], and the checked
+    scalars in `limits`. Inputs that must be ignored, such as `next_value` after termination, are
+    replaced by 0 first, so a NaN in them reaches neither a result nor a gradient.
     """
     series = check_alike(**series)
     shape, (terminated, truncated, valid) = series["reward"].shape, flags

@@ -38,20 +38,8 @@ _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {
 }
 
 
-# Describes a buffer, ring or normalizer as JSON, and allocates an empty one from that JSON.
-#
-# The description holds the arguments that the object was created with, and none of its data. `save`
-# writes the description, and `load` uses it to allocate the object that it then fills.
-
-
 def per_env_array(value: Saved) -> jax.Array:
-    """Returns an array whose shape and sharding show which environments are on which device.
-
-    Callers ignore its values.
-
-    - For a buffer or ring, it has one entry per environment.
-    - For a normalizer, it has one entry per vmapped copy.
-    """
+    """Returns an array with an entry for each environment, or each vmapped normalizer."""
     return value.count if isinstance(value, Normalizer) else value._streams.size
 
 
@@ -64,12 +52,7 @@ def spec_of(value: Saved) -> PyTree:
 
 
 def sharding_of(value: Any) -> NamedSharding | None:
-    """Returns the sharding that a buffer or ring was created with, or None if it has none.
-
-    The sharding is read from the buffer's static metadata rather than from its arrays. That also
-    works for a result of `jax.eval_shape`, whose leaves have no sharding. The result is None for a
-    vmapped buffer, and for anything that is not a buffer or ring.
-    """
+    """Returns the sharding that `init` was given, even for a result of `jax.eval_shape`."""
     if not isinstance(value, Store) or value._vmapped_shape or not value._shards:
         return None
     return value._shards.sharding(Partition.ENVS)
@@ -84,17 +67,7 @@ def check_saveable(name: str, value: Any) -> None:
 
 
 def describe(name: str, value: Any) -> Json:
-    """Returns, as JSON, everything that `load` needs to allocate an empty object like `value`.
-
-    The JSON has:
-
-    - the kind of object: buffer, ring, pool or normalizer
-    - its leading `vmap` axes
-    - its options
-    - the shapes and dtypes of its example
-
-    Raises TypeError if `value` cannot be saved. The message refers to `value` as `name`.
-    """
+    """Returns, as JSON, all that `load` needs to allocate an object like `value`, called `name`."""
     check_saveable(name, value)
     example = encode_spec(spec_of(value))
     kind, stack = type(value).__name__.lower(), per_env_array(value).shape
@@ -114,11 +87,7 @@ def describe(name: str, value: Any) -> Json:
 
 
 def check_matches_like(saved: Json, like: Json) -> None:
-    """Raises ValueError if `load`'s `like` argument was created differently from the saved object.
-
-    Both arguments are JSON descriptions from `describe`. The error names the first option, shape or
-    dtype that differs.
-    """
+    """Raises ValueError at the first difference between two results of `describe`."""
     in_checkpoint, in_like = (
         {"the kind": each["kind"], "the vmapped shape": tuple(each["stack"]), **each["options"]}
         | dict(_outline(each["example"], "example"))
@@ -176,20 +145,12 @@ def allocate(description: Json, example: PyTree, device: Any) -> Any:
 
 
 def count_streams(description: Json) -> int:
-    """Returns the total number of environments in the object that `description` describes.
-
-    For example, 3 vmapped buffers with 4 environments each have 12. A normalizer counts as one
-    environment.
-    """
+    """Returns the number of environments in all vmapped copies. A normalizer has one."""
     return math.prod(description["stack"]) * (description["options"].get("num_envs") or 1)
 
 
 def encode_spec(spec: PyTree) -> Json:
-    """Converts a pytree of `ShapeDtypeStruct`s to JSON, so that a checkpoint can record it.
-
-    A container, such as a dict or tuple, becomes its type and a list of `[key, child]` pairs. The
-    pairs are in the order in which JAX flattens the container.
-    """
+    """Converts a pytree of `ShapeDtypeStruct`s to JSON, so that a checkpoint needs no pickle."""
     if spec is None:
         return None
     if isinstance(spec, jax.ShapeDtypeStruct):
@@ -210,11 +171,7 @@ def encode_spec(spec: PyTree) -> Json:
 
 
 def decode_spec(node: Json, classes_as_dicts: bool = False) -> PyTree:
-    """Returns the pytree of `ShapeDtypeStruct`s that `encode` turned into `node`.
-
-    A user's own pytree class cannot be rebuilt from JSON. Such a node becomes a dict if
-    `classes_as_dicts` is true, and otherwise raises ValueError.
-    """
+    """Undoes `encode_spec`. A user's class raises ValueError, unless `classes_as_dicts` is true."""
     if node is None:
         return None
     name = node["type"]

@@ -140,16 +140,14 @@ def commit(data: DataFolder, contents: Json) -> None:
     data.backend.commit(manifest.encode(contents), data.name)
 
 
-# Keeps a checkpoint's files in a folder on a file system.
-#
-# Processes that save take turns by holding a file lock. Processes that load need no lock, because a
-# data file is never modified. A data file is only deleted, after the manifest has stopped naming
-# it.
-
-
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """A checkpoint's folder. `places.Place` describes the methods."""
+    """A checkpoint's folder. `Backend` describes the methods.
+
+    Processes that save take turns by holding a file lock. Processes that load need no lock, because
+    a data file is never modified. A data file is only deleted, after the manifest has stopped
+    naming it.
+    """
 
     path: Path
 
@@ -315,16 +313,14 @@ def _check_flock_works(file: Path) -> None:
                 fcntl.flock(opened.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-# Keeps a checkpoint's files in a cloud bucket, through the library obstore.
-#
-# A bucket has no locks. Instead, a save replaces the manifest only if the manifest is still the one
-# that the save started from, which the bucket checks atomically. The save then deletes only files
-# that it had listed before that moment. Any other save that needs those files started from the old
-# manifest too, and so can no longer take effect.
-
-
 class Bucket:
-    """A checkpoint under a URL such as `s3://bucket/run`. `places.Place` describes the methods."""
+    """A checkpoint under a URL such as `s3://bucket/run`. `Backend` describes the methods.
+
+    A bucket has no locks. Instead, a save replaces the manifest only if the manifest is still the
+    one that the save started from, which the bucket checks atomically. The save then deletes only
+    files that it had listed before that moment. Any other save that needs those files started from
+    the old manifest too, and so can no longer take effect.
+    """
 
     def __init__(self, url: str) -> None:
         if "#" in url or "?" in url:

@@ -21,11 +21,7 @@ Table: TypeAlias = dict[str, Any]
 
 
 def write_part(data: DataFolder, name: str, columns: Table) -> Json:
-    """Saves the arrays in `columns` as one compressed file in the folder `data`.
-
-    Returns the JSON record that `read` needs to load the arrays. It lists the file's name, size and
-    checksum, and the arrays' shapes and dtypes.
-    """
+    """Saves `columns` as one compressed file, and returns its JSON record for `read_part`."""
     raw = [as_bytes(columns[key]) for key in sorted(columns)]
     content = _compress(raw[0] if len(raw) == 1 else np.concatenate(raw))
     data.write(file := f"{name}-{data.save_id}.zst", content)

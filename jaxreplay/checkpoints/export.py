@@ -81,11 +81,7 @@ def side_by_side(store: Any) -> Any:
 
 
 def _to_columns(**trees: PyTree) -> Table:
-    """Flattens pytrees into a dict of arrays, to be saved as the columns of a table.
-
-    For example, `action=(a, b)` gives `{"action_0": a, "action_1": b}`. A PRNG key is converted to
-    its raw integers.
-    """
+    """Flattens pytrees, so that `action=(a, b)` gives `{"action_0": a, "action_1": b}`."""
     return {
         f"{name}_{number}": jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
         for name, tree in trees.items()
@@ -104,18 +100,8 @@ def _from_columns(columns: Table, name: str, spec: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [leaf(*each) for each in enumerate(leaves)])
 
 
-# Converts a buffer or ring, which may be vmapped, to the tables that `save` writes.
-#
-# The tables do not depend on how the arrays are shaped on a CPU, GPU or TPU, so a checkpoint can be
-# loaded on any platform.
-
-
 def export_streams(store: Store) -> Table:
-    """Returns each environment's size, counters and priority settings, to save in a checkpoint.
-
-    The result maps names to arrays with one entry per environment. The checkpoint calls this table
-    "streams".
-    """
+    """Returns the table "streams", with each environment's size, counters and priority options."""
 
     def flat(leaf: Any) -> np.ndarray:
         return np.asarray(leaf).reshape(-1, *leaf.shape[store._streams.size.ndim :])
@@ -142,11 +128,7 @@ def export_streams(store: Store) -> Table:
 
 
 def table_extents(store: Store, streams: Table) -> dict[str, Extent]:
-    """Says where the rows of each of a checkpoint's tables lie in the circular arrays of `store`.
-
-    `streams` is a result of `export_streams`. The tables are listed in the order in which they must
-    be imported.
-    """
+    """Says which slots each table's rows occupy, in the order in which to import the tables."""
     capacity, extents = store._capacity_per_env, {}
     extents["items"] = Extent(streams["position"] % capacity, streams["size"], capacity)
     if store._priorities is not None:
@@ -164,12 +146,7 @@ def table_extents(store: Store, streams: Table) -> dict[str, Extent]:
 
 @jit("table")
 def export_rows(store: Any, env: jax.Array, rank: jax.Array, table: str) -> Table:
-    """Returns a batch of rows for one of a checkpoint's tables, as a dict of arrays.
-
-    `table` is "items" for the transitions, "priorities" for their priorities, "observations" for
-    their observations, "starts" for the steps at which a sequence may start, or "scores" for a
-    pool's scores. Row i is the `rank[i]`-th oldest entry of environment `env[i]`, counting from 0.
-    """
+    """Returns rows of a table. Row i is the `rank[i]`-th oldest of environment `env[i]`."""
     store = side_by_side(store)
     streams, priorities = store._streams, store._priorities
     if table == "starts":
@@ -224,16 +201,8 @@ def _stored_observations(buffer: Buffer) -> tuple[jax.Array, jax.Array]:
     return jnp.where(stored, first, FIRST_SLOT), jnp.where(stored, newer + 1, 0)
 
 
-# Fills an empty buffer or ring, which may be vmapped, from a checkpoint's tables.
-#
-# The large tables are imported a batch of rows at a time.
-
-
 def import_streams(store: Any, columns: Table) -> Any:
-    """Restores each environment's size and counters from the checkpoint's table "streams".
-
-    Call this before `import_rows`, which needs those values to know where each row belongs.
-    """
+    """Restores each environment's size and counters, which `import_rows` then relies on."""
 
     def streams(empty: Streams, position: np.ndarray, size: np.ndarray) -> Streams:
         lap, tail = np.divmod(position, empty.capacity_per_env)
@@ -264,12 +233,7 @@ def import_streams(store: Any, columns: Table) -> Any:
 
 @jit("table", donate=True)
 def import_rows(store: Any, env: jax.Array, slot: jax.Array, columns: Table, table: str) -> Any:
-    """Writes a batch of rows from a checkpoint's table into the buffer or ring `store`.
-
-    Row i is written at position `slot[i]` in the circular array of environment `env[i]`. Rows whose
-    `env` is -1 are padding, and are skipped. Import the table "priorities" before the table
-    "starts". `store` is donated, so use only the returned buffer afterwards.
-    """
+    """Writes row i at `slot[i]` of environment `env[i]`, unless that is -1. Donates `store`."""
     at = Slots(slot, env >= 0, jnp.maximum(env, 0))
     written = _WRITERS[table](side_by_side(store), at, columns)
     leaves, structure = jax.tree.flatten(store)
@@ -347,14 +311,8 @@ _WRITERS: dict[str, Any] = {
 }
 
 
-# Converting a `Normalizer` to and from the dict of NumPy arrays that a checkpoint stores.
-#
-# The first axis of each array has length 1 for a single normalizer. For several normalizers made by
-# `jax.vmap`, it has one element for each normalizer.
-
-
 def export_normalizer(normalizer: Normalizer) -> dict[str, np.ndarray]:
-    """Returns the statistics of `normalizer` as a dict of NumPy arrays, to save in a checkpoint."""
+    """Returns a normalizer's statistics as a table, with one row for each vmapped copy."""
     normalizer, count = jax.device_get(normalizer), normalizer.count
     leaves = jax.tree.leaves(normalizer._moments)
     columns = {
@@ -371,11 +329,7 @@ def export_normalizer(normalizer: Normalizer) -> dict[str, np.ndarray]:
 
 
 def import_normalizer(empty: Normalizer, columns: dict[str, Any]) -> Normalizer:
-    """Rebuilds a normalizer from `columns`, the dict of arrays that `export_normalizer` returned.
-
-    `empty` is a normalizer for the same kind of data. The result gets its pytree structure and its
-    devices from `empty`.
-    """
+    """Undoes `export_normalizer`. The result has the structure and devices of `empty`."""
 
     def precise(count: Any) -> Precise:
         high = count.astype(empty.count.dtype)

@@ -31,10 +31,7 @@ from jaxreplay.xla.jitting import jit
 
 
 def describe(state: Any) -> Json:
-    """Returns the shapes, dtypes and options of a flashbax state as JSON.
-
-    `save` writes this description into the checkpoint, and `load` uses it to rebuild the state.
-    """
+    """Returns the shapes, dtypes and options of a flashbax state as JSON."""
     kind = _state.kind_of(state)
     if kind is None:
         raise TypeError(
@@ -56,10 +53,7 @@ def describe(state: Any) -> Json:
 
 
 def read(data: DataFolder, saved: Json, like: Any, device: Any) -> Any:
-    """Loads a flashbax state from the folder `data`, using the JSON description `saved`.
-
-    If `like` is given, the result has the same class as `like`.
-    """
+    """Loads the state that the manifest `saved` describes, in the class of `like` if any."""
     spec = decode_spec(saved["example"]) if like is None else spec_of("like", arrays_of(like))
     shardings = _shardings(spec, device, is_stack=bool(saved["stack"]))
     leaves, tree = jax.tree.flatten(spec)
@@ -80,10 +74,7 @@ def arrays_of(state: Any) -> dict[str, Any]:
 
 
 def _from_fields(fields: dict[str, Any], saved: Json) -> Any:
-    """Builds a flashbax state from a dict of its loaded arrays, when `load` was given no `like`.
-
-    The state's class is chosen by the names of the fields.
-    """
+    """Builds a flashbax state from a dict of its loaded arrays, when `load` was given no `like`."""
     kind = _state.kind_of(fields)
     if kind is None or fields.keys() != {*kind.__dataclass_fields__, COUNTS}:
         raise ValueError(
@@ -101,15 +92,7 @@ def _from_fields(fields: dict[str, Any], saved: Json) -> Any:
 
 
 def _shardings(spec: PyTree, device: Any, is_stack: bool) -> list[Any]:
-    """Returns the sharding that each of the state's arrays should be loaded with.
-
-    If `device` is a `NamedSharding`:
-
-    - A state made under `vmap` (`is_stack`) has every array split on axis 0.
-    - Any other state has only `experience` split. The other arrays are copied to every device.
-
-    Any other `device` applies to all arrays.
-    """
+    """Returns each array's sharding. Of a single state, a sharding divides only `experience`."""
     if isinstance(device, jax.Device):
         device = jax.sharding.SingleDeviceSharding(device)
     if not isinstance(device, NamedSharding) or is_stack:
@@ -120,11 +103,7 @@ def _shardings(spec: PyTree, device: Any, is_stack: bool) -> list[Any]:
 
 
 def _read_array(data: DataFolder, spec: Any, entries: list[Json], sharding: Any) -> jax.Array:
-    """Loads an array that was saved as several slices along its longest axis.
-
-    `entries` has the JSON record of each slice's files. The result has the shape and dtype of
-    `spec`.
-    """
+    """Loads an array like `spec` from `entries`, which are slices along its longest axis."""
     if is_key(spec.dtype):
         words = _read_array(data, jax.eval_shape(jax.random.key_data, spec), entries, sharding)
         return keys_from_data(words, spec.dtype)

@@ -22,15 +22,10 @@ def spans_processes(value: Any) -> bool:
 
 
 def local_pieces(value: Saved, with_replicas: bool) -> list[tuple[range, Any]]:
-    """Splits a sharded buffer into one smaller buffer for each of this process's devices.
+    """Returns `(envs, piece)` for each of this process's shards, or for all of `value`.
 
-    Returns a list of `(envs, piece)` pairs. `piece` is the smaller buffer, and `envs` is the range
-    of environments in it.
-
-    - Several devices may hold the same environments. Only one copy is listed, unless
-      `with_replicas` is true.
-    - If the arrays are not all sharded alike along axis 0, nothing is split. The only piece is then
-      `value` itself.
+    `value` is split only if all its arrays are sharded alike along axis 0. Of several devices with
+    the same environments, only one is listed, unless `with_replicas` is true.
     """
     per_env, (leaves, structure) = per_env_array(value), jax.tree.flatten(value)
     if (
@@ -54,11 +49,7 @@ def local_pieces(value: Saved, with_replicas: bool) -> list[tuple[range, Any]]:
 
 
 def assemble(shapes: Any, pieces: list[Any]) -> Any:
-    """Joins one pytree per device into a single sharded pytree, without copying any data.
-
-    This undoes `local_pieces(..., with_replicas=True)`. `shapes` gives the shape and the sharding
-    of each leaf of the result.
-    """
+    """Undoes `local_pieces(..., with_replicas=True)`, without copying any data."""
     return jax.tree.map(
         lambda like, *shards: jax.make_array_from_single_device_arrays(
             like.shape, like.sharding, [*shards]
@@ -106,11 +97,7 @@ class Team:
 
 
 def _is_sharded_like(leaf: Any, per_env: Any) -> bool:
-    """Returns whether `leaf` is divided among the devices in the same way as `per_env`.
-
-    Only the first axis may be divided. For example, a device that has the second quarter of
-    `per_env` must also have the second quarter of `leaf`.
-    """
+    """Returns whether only the first axis of `leaf` is divided, and as that of `per_env` is."""
     if not isinstance(leaf, jax.Array) or not isinstance(per_env, jax.Array):
         return False
     only_first_axis = leaf.sharding.shard_shape(leaf.shape)[1:] == leaf.shape[1:]
@@ -120,11 +107,7 @@ def _is_sharded_like(leaf: Any, per_env: Any) -> bool:
 
 
 def _slice_per_device(leaf: jax.Array) -> dict[Any, tuple[int, int]]:
-    """Says which share of the array's first axis each device has.
-
-    For example, `{device: (1, 4)}` means that the axis is split into 4 equal slices, and that the
-    device has slice number 1. Arrays of different lengths can be compared in this form.
-    """
+    """Returns each device's share of axis 0, as `(1, 4)` for the second of four slices."""
     rows, whole = (*leaf.sharding.shard_shape(leaf.shape), 1)[0], (*leaf.shape, 1)[0]
     return {
         device: (((index[0].start or 0) if index else 0) // rows, whole // rows)

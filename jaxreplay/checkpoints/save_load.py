@@ -13,7 +13,7 @@ from typing import Any, Literal, overload
 
 import jax
 
-from jaxreplay.aliases import Device, FlashbaxState, Replay
+from jaxreplay.aliases import Device, FlashbaxState, ReplayLike
 from jaxreplay.checkpoints import backends, background, manifest, processes
 from jaxreplay.checkpoints.arguments import (
     Json,
@@ -112,7 +112,7 @@ def save(
         ...     jrp.peek(jrp.load(path)).data.tolist()
         [7, 0, 0, 0]
     """
-    if isinstance(buffer, Replay):
+    if isinstance(buffer, ReplayLike):
         raise TypeError("To save a Replay, call its own method, as in replay.save(path).")
     backend, description = backends.resolve(path), _describe("buffer", buffer)
     wait = scalars.switch("wait", wait)

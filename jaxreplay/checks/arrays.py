@@ -18,11 +18,7 @@ _NUMBERS = frozenset([bool, float, np.bool_, np.int32, np.int64, np.float32, np.
 
 
 class Axes(NamedTuple):
-    """The batch axes, such as time and environment, that an input's arrays must begin with.
-
-    For example, `extend` expects `names=("time", "num_envs")`. The names are used in error
-    messages.
-    """
+    """The leading axes that an input must have, and their names for error messages."""
 
     names: tuple[str, ...] = ()
     shape: Shape = ()
@@ -77,11 +73,7 @@ def flags(name: str, value: Any) -> AnyArray:
 
 
 def describe(name: str, tree: PyTree) -> PyTree:
-    """Returns `tree` with each array or number replaced by its shape and dtype.
-
-    The results are `jax.ShapeDtypeStruct`s with the dtypes that JAX would use. For example, float64
-    becomes float32 unless x64 is enabled.
-    """
+    """Returns `tree` with each array or number replaced by its shape and dtype."""
 
     def describe_leaf(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
         if not isinstance(leaf, jax.ShapeDtypeStruct):
@@ -149,11 +141,7 @@ def mask(value: Any, axes: Axes) -> Any:
 
 @functools.cache
 def kind_of(dtype: Any) -> int | None:
-    """Ranks a dtype by kind: 0 for boolean, 1 for integer, 2 for float and 3 for complex.
-
-    Callers compare these numbers to reject a cast that loses information, such as from float to
-    integer. The result is None for any other dtype, such as a string.
-    """
+    """Returns 0 for a boolean, 1 for an integer, 2 for a float, 3 for a complex, else None."""
     # Kind "m" is timedelta64, which NumPy would count as an integer below. JAX cannot store it.
     if getattr(dtype, "kind", None) == "m":
         return None

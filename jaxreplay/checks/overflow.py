@@ -30,13 +30,7 @@ _EXACT_INTEGER = 2**53
 
 
 def check_cast(name: str, array: AnyArray, dtype: Any, mask: AnyArray | None) -> None:
-    """Raises an error unless `array` can be stored as `dtype`.
-
-    A cast such as from float to integer, or from complex to float, raises TypeError. An integer
-    that does not fit, such as 300 for uint8, raises ValueError. Integers are not checked if they
-    are traced, or in steps where `mask` is false, because those steps will not be stored. A
-    finite NumPy value that would become infinite, such as 70,000 in float16, raises ValueError.
-    """
+    """Raises unless `array` can be stored as `dtype`, in the steps where `mask` is true."""
     if not _may_cast(array.dtype, dtype):
         raise TypeError(
             f"{name} has dtype {array.dtype}, expected {dtype}. Convert it yourself, or use "
@@ -88,12 +82,7 @@ def may_not_fit(tree: PyTree, spec: PyTree) -> bool:
 
 
 def rows_that_fit(tree: PyTree, spec: PyTree, rows: Shape) -> jax.Array:
-    """Returns a boolean for each step in `tree`: whether all its integers can be stored.
-
-    For example, a step with the value 300 in an array that is stored as uint8 gets False. `rows` is
-    the batch shape that every array in `tree` begins with, and is also the shape of the result.
-    `spec` gives the stored dtypes.
-    """
+    """Returns whether each step's integers fit their dtypes in `spec`, in the shape `rows`."""
     fits = jnp.ones(rows, bool)
     for array, leaf_spec in zip(jax.tree.leaves(tree), jax.tree.leaves(spec), strict=True):
         if bounds := _narrower_range(array.dtype, leaf_spec.dtype):
@@ -128,11 +117,7 @@ def _range(dtype: Any) -> tuple[int, int] | None:
 
 @functools.cache
 def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
-    """Returns the `(min, max)` of the integers that survive a cast from `source` to `target`.
-
-    For int32 to uint8 this is `(0, 255)`. The result is None if no range check is needed, because
-    every `source` value fits or because one of the dtypes is neither an integer nor a boolean.
-    """
+    """Returns the `(min, max)` of the integers that survive the cast, or None if all do."""
     source_range, target_range = _range(source), _range(target)
     if source_range is None or target_range is None:
         return None
@@ -141,19 +126,10 @@ def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
 
 
 def _is_readable(array: Any) -> bool:
-    """Returns whether `array` can be converted to NumPy now, so that its values can be checked.
-
-    That is impossible if the array is traced, or is partly on the devices of another process.
-    """
+    """Returns whether `array` is neither traced nor partly on another process's devices."""
     if array is None or type(array) is np.ndarray:
         return True
     return not is_traced(array) and getattr(array, "is_fully_addressable", True)
-
-
-# Recognizes input that has the same types and shapes as input that has passed the full checks.
-#
-# A Python loop adds steps of the same types and shapes again and again. The checks of structure,
-# shape and dtype give the same answer each time, so only the values need to be checked again.
 
 
 class _Limit(NamedTuple):
@@ -168,12 +144,9 @@ class _Limit(NamedTuple):
 class RepeatChecker:
     """Quickly accepts a flat list of values, if values of the same types and shapes were valid.
 
-    It never rejects anything. If `accepts` returns False, the caller runs the full checks, which
-    raise the error if there is one.
-
-    Args:
-        dtypes: The dtype in which each value is stored.
-        finite: The position of a value that must also be finite, or None.
+    A Python loop adds such steps again and again, so only their values need checking. If `accepts`
+    returns False, the caller runs the full checks. `finite` is the position of a value that must be
+    finite.
     """
 
     def __init__(self, dtypes: list[Any], finite: int | None) -> None:

@@ -5,10 +5,7 @@ from typing import Any
 
 
 def require(module: str, extra: str) -> Any:
-    """Imports and returns an optional dependency.
-
-    If `module` is missing, the ImportError tells the user to run `pip install ".[extra]"`.
-    """
+    """Imports and returns an optional dependency."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

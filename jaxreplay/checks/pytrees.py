@@ -20,12 +20,7 @@ _NAME_FIELDS = {DictKey: "key", FlattenedIndexKey: "key", GetAttrKey: "name", Se
 
 
 class PytreeChecker:
-    """Checks that pytrees have the structure, shapes and dtypes given by `spec`.
-
-    `spec` is a pytree of `jax.ShapeDtypeStruct`s, and `name` is what error messages call the
-    checked pytree. Build a `PytreeChecker` once and reuse it, so that `spec` is not flattened again
-    for each check.
-    """
+    """Checks pytrees against `spec`, which it flattens only once. Errors call them `name`."""
 
     def __init__(self, name: str, spec: PyTree) -> None:
         leaves, structure = jax.tree_util.tree_flatten_with_path(spec)
@@ -40,22 +35,16 @@ class PytreeChecker:
         self._leaves = [(name + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
 
     def pair(self, tree: PyTree) -> list[tuple[str, Any, Any]]:
-        """Matches each value in `tree` with the shape and dtype that it is expected to have.
-
-        Returns a list with a tuple `(name for errors, expected shape and dtype, value)` for each
-        array.
-        """
+        """Returns `(name for errors, expected shape and dtype, value)` for each array."""
         return [
             (*leaf, value) for leaf, value in zip(self._leaves, self.flatten(tree), strict=True)
         ]
 
     def leaves(self, tree: PyTree, axes: Axes, mask: AnyArray | None = None) -> list[AnyArray]:
-        """Checks the structure, shapes and dtypes of `tree`, and returns a flat list of its arrays.
+        """Checks `tree`, whose arrays have the leading `axes`, and returns them as a flat list.
 
-        Each array must have the batch axes `axes`, followed by its expected shape. NumPy arrays are
-        cast to the expected dtype here. JAX arrays are not, because casting them later in compiled
-        code costs nothing. An integer that does not fit the expected dtype raises ValueError,
-        except in a step where `mask` is false.
+        Only NumPy arrays are cast here, because casting JAX arrays later in compiled code costs
+        nothing.
         """
         leaves = []
         for (name, expected), value in zip(self._leaves, self.flatten(tree), strict=True):
@@ -73,7 +62,6 @@ class PytreeChecker:
         return leaves
 
     def conform(self, tree: PyTree, axes: Axes) -> PyTree:
-        """Checks `tree`'s structure, shapes and dtypes, and returns it as a pytree of arrays."""
         return self.unflatten(self.leaves(tree, axes))
 
     def unflatten(self, leaves: list[AnyArray]) -> PyTree:
@@ -103,11 +91,7 @@ def conform(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> PyTree:
 
 
 def conform_some(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> list[AnyArray | None]:
-    """Validates new values for an update that may change only some of the stored arrays.
-
-    `spec` gives the shapes and dtypes of all the stored arrays. The result is a flat list with one
-    entry for each of them: the new values from `tree`, or None if `tree` omits that array.
-    """
+    """Returns checked new values for each leaf of `spec`, or None where `tree` omits the leaf."""
 
     stored = jax.tree_util.tree_leaves_with_path(spec)
     # Identify each array by the names on its path, as plain strings. The user can then pass
@@ -128,11 +112,7 @@ def conform_some(name: str, tree: PyTree, spec: PyTree, axes: Axes) -> list[AnyA
 def _leaves_with_paths(
     leaf_paths: Container[tuple[str, ...]], node: PyTree, path: tuple[Any, ...] = ()
 ) -> Iterator[tuple[Any, Any]]:
-    """Yields a `(path, value)` pair for each array in the pytree `node`.
-
-    `leaf_paths` says where arrays are expected. A list such as `[1.0, 2.0]` in one of those places
-    is yielded whole, as one array, whereas JAX would flatten it into separate numbers.
-    """
+    """Yields `(path, value)` pairs, and takes a list at one of `leaf_paths` for one array."""
     if node is None:
         return
     if names_of(path) in leaf_paths or jax.tree_util.all_leaves([node]):
@@ -162,10 +142,7 @@ def _structure_mismatch(name: str, tree: PyTree, like_name: str, spec: PyTree) -
 
 
 def names_of(path: Any) -> tuple[str, ...]:
-    """Converts a path from `jax.tree_util.tree_leaves_with_path` to a tuple of strings.
-
-    For example, the path to `obs["camera"].left[0]` becomes `("camera", "left", "0")`.
-    """
+    """Converts a path from `jax.tree_util.tree_leaves_with_path` to a tuple of strings."""
     return tuple(
         str(getattr(key, _NAME_FIELDS[type(key)]) if type(key) in _NAME_FIELDS else key)
         for key in path

@@ -22,11 +22,7 @@ def is_traced(value: Any) -> bool:
 
 
 def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
-    """Checks that `value` is a whole number of at least `minimum`, and returns it as an int.
-
-    A float such as `1e6` is accepted. A traced value is not, because the number sets an array's
-    shape.
-    """
+    """Returns a static whole number of at least `minimum` as an int. `1e6` is accepted."""
     if type(value) is not int:
         if is_traced(value):
             raise TypeError(
@@ -44,19 +40,13 @@ def whole_number(name: str, value: Any, minimum: int | None = 1) -> int:
 
 
 def num_envs(value: Any) -> int | None:
-    """Validates a number of environments, which may be None."""
     if value is not None and (value := whole_number("num_envs", value)) > _MAX_ENVS:
         raise ValueError(f"num_envs is {value:,}, which is past the limit of 2**24 environments.")
     return value
 
 
 def counter(name: str, value: Any, minimum: int = 0) -> Any:
-    """Validates an integer argument that may be traced, such as `n_step`, and returns it.
-
-    A value that is too large for int32 is clipped, so that it does not overflow. An untraced value
-    below `minimum` raises ValueError. A traced value is not known yet, so its minimum is not
-    checked.
-    """
+    """Validates an integer that may be traced, and clips it to the range of int32."""
     if not is_traced(value):
         return min(whole_number(name, value, minimum), INT32_MAX)
     if value.shape != () or not jnp.issubdtype(value.dtype, jnp.integer):
@@ -78,13 +68,7 @@ def saturated(integers: Any) -> Any:
 
 
 def horizon(n_step: Any, max_n_step: Any) -> tuple[int, Any]:
-    """Validates the n-step arguments, and returns `(steps to read, steps to sum)`.
-
-    Shapes must be static under `jit`. To allow a traced `n_step`, the caller reads `max_n_step`
-    steps and sums the rewards of only the first `n_step`, so the result is `(max_n_step, n_step)`.
-    Without `max_n_step` the result is `(n_step, None)`, where None means that every step read is
-    summed.
-    """
+    """Returns the static number of steps to read, and the number to sum or None for all."""
     if max_n_step is None:
         if is_traced(n_step):
             raise TypeError(
@@ -107,7 +91,6 @@ def batch_shape(batch_size: Any) -> Shape:
 
 
 def last_axis(shape: Shape) -> int:
-    """Returns the length of the last axis of a batch shape, or 1 for the shape `()`."""
     return shape[-1] if shape else 1
 
 
@@ -117,18 +100,13 @@ def instance(name: str, value: Any, kind: type, example: str) -> None:
 
 
 def switch(name: str, value: Any) -> bool:
-    """Validates an option that must be a static True or False, and returns it as a Python bool."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a Python True or False, got {value!r}.")
     return bool(value)
 
 
 def scalar(name: str, value: Any, maximum: float = math.inf) -> Any:
-    """Validates a real number such as gamma, and returns it as a Python float.
-
-    The number must be finite and lie in `[0, maximum]`. A traced value is not known yet, so it is
-    returned unchanged, and only its shape and dtype are checked.
-    """
+    """Validates a finite number in `[0, maximum]`. Of a traced one, only the type is checked."""
     if not isinstance(value, float | int):
         if not isinstance(value, np.ndarray | np.generic | jax.Array) or not is_real(value.dtype):
             raise TypeError(f"{name} must be a real number, got {value!r}.")
@@ -169,10 +147,7 @@ def prng_key(key: Any, name: str = "key") -> Any:
 
 
 def generator_name(dtype: Any) -> str:
-    """Returns the name of a key dtype's random generator, such as "threefry2x32".
-
-    The name is in the form that `jax.random.key(seed, impl=name)` accepts.
-    """
+    """Returns the name of a key dtype's random generator, such as "threefry2x32"."""
     name = str(_generator(dtype))
     # Some versions of JAX give a short name such as "fry", which `jax.random.key(impl=...)` does
     # not accept. Replace it with the full name.
@@ -180,7 +155,6 @@ def generator_name(dtype: Any) -> str:
 
 
 def keys_from_data(data: Any, dtype: Any) -> jax.Array:
-    """Turns the integers from `jax.random.key_data` back into PRNG keys of this dtype."""
     return jax.random.wrap_key_data(data, impl=_generator(dtype))
 
 

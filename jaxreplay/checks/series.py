@@ -10,10 +10,7 @@ from jaxreplay.checks import arrays
 
 
 def check_alike(reward: Any, **others: Any) -> dict[str, AnyArray]:
-    """Checks that every argument has the same shape `[time, ...]` as `reward`.
-
-    Returns a dict from each argument's name, including "reward", to its value as an array.
-    """
+    """Returns the arguments by name, after checking that they have the shape of `reward`."""
     reward = floats("reward", reward)
     if reward.ndim == 0:
         raise ValueError("reward has shape (), expected [time, ...]. Add a leading time axis.")
@@ -28,12 +25,7 @@ def check_alike(reward: Any, **others: Any) -> dict[str, AnyArray]:
 
 
 def check_flags(name: str, value: Any, shape: Shape, like: str = "reward's") -> AnyArray:
-    """Validates per-step flags such as `terminated`, and returns them as booleans.
-
-    The flags must have the shape `shape`, or only its first two or more axes. For example, rewards
-    of shape `[time, num_envs, agents]` can have flags of shape `[time, num_envs]`, which all agents
-    share. `like` names the array whose shape is `shape`, for the error message.
-    """
+    """Returns flags of `shape` as booleans. Agents may share flags of shape `[time, num_envs]`."""
     flags = arrays.flags(name, value)
     _check_per_step(name, flags, shape, like)
     return flags
@@ -44,11 +36,7 @@ def optional_flags(name: str, value: Any, shape: Shape, like: str = "reward's") 
 
 
 def optional_discount(value: Any, shape: Shape) -> AnyArray | None:
-    """Validates the optional `discount` argument, and returns it as an array or None.
-
-    The discount may be a scalar, or have the rewards' shape `shape`. It may also omit the axes
-    after `[time, num_envs]`, so that all agents in an environment share one discount.
-    """
+    """Validates a discount, which may be None, a scalar, or shaped as `check_flags` allows."""
     if value is None:
         return None
     discount = floats("discount", value)
@@ -70,11 +58,7 @@ def widen(*series: jax.Array) -> list[jax.Array]:
 
 
 def spread(flags: jax.Array | None, like: jax.Array, default: bool = False) -> jax.Array:
-    """Broadcasts per-step flags or discounts to the shape of `like`, by adding axes at the end.
-
-    For example, flags of shape `[time, num_envs]` are repeated for each agent if `like` has the
-    shape `[time, num_envs, agents]`. If `flags` is None, the result is filled with `default`.
-    """
+    """Broadcasts `flags` to `like` by adding axes at the end. None is filled with `default`."""
     if flags is None:
         return jnp.full(like.shape, default)
     return jax.lax.broadcast_in_dim(flags, like.shape, range(flags.ndim))

@@ -162,10 +162,7 @@ def default_min_episode_length(
 
 
 def check_capacity(capacity: Any, num_envs: Any) -> tuple[int | None, int]:
-    """Validates both arguments, and returns `(num_envs, capacity per environment)`.
-
-    The capacity per environment is `capacity / num_envs`, rounded up.
-    """
+    """Validates both arguments, and returns `num_envs` and the capacity per environment."""
     num_envs, capacity = scalars.num_envs(num_envs), scalars.whole_number("capacity", capacity)
     if capacity > scalars.INT32_MAX:
         raise ValueError(
@@ -196,11 +193,7 @@ def _check_frame_stack(frame_stack: Any, obs: PyTree, capacity_per_env: int, num
 
 
 def _without_episodes(starts: Any) -> Starts:
-    """Adapts the `starts` option for a ring, which does not know where episodes end.
-
-    Returns a copy with `cross_episodes=True`, so that sampled sequences need not stay within one
-    episode. Raises ValueError if `starts` has an option that depends on episodes.
-    """
+    """Adapts the `starts` option for a ring, in which no sequence has an episode to stay in."""
     scalars.instance("starts", starts, Starts, "Starts(length=80)")
     if starts.episodes or starts.full_stack:
         raise ValueError(

@@ -14,11 +14,11 @@ from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store
 from jaxreplay.xla.barriers import after, materialize
 from jaxreplay.xla.sharding import Partition
 
-Replay = TypeVar("Replay", bound=Buffer | Ring | Pool | FlashbaxState)
+AnyState = TypeVar("AnyState", bound=Buffer | Ring | Pool | FlashbaxState)
 Reads = TypeVar("Reads")
 
 
-def finish_reads(buffer: Replay, reads: Reads) -> tuple[Replay, Reads]:
+def finish_reads(buffer: AnyState, reads: Reads) -> tuple[AnyState, Reads]:
     """Prevents a copy of the buffer in a jitted function that samples first and then writes.
 
     If a jitted function samples and then adds, JAX's compiler (XLA) may be unable to prove that the

@@ -151,10 +151,8 @@ compiled_draw = compiled(returns=Partition.BATCH, static=("shape",))(draw_reques
 class Candidates:
     """Numbers the transitions that may be sampled, so that a sampler only has to pick integers.
 
-    The numbers start at 0 and run through environment 0, oldest first, then environment 1, and so
-    on. Transitions ruled out by `Starts`, `newest` or `split` get no number.
-
-    `sizes` counts the numbered transitions per environment. `total` is the sum of `sizes`.
+    The numbers run through environment 0, oldest first, then through environment 1, and so on.
+    `sizes` counts each environment's candidates, and `total` counts them all.
     """
 
     def __init__(self, store: Store, split: Split | None, newest: jax.Array | None = None) -> None:
@@ -165,21 +163,12 @@ class Candidates:
         self.total = self.sizes.sum(dtype=jnp.int32)
 
     def by_number(self, number: jax.Array, valid: jax.Array) -> Index:
-        """Converts integers from 0 to `total - 1` into the `Index` of the transitions to sample.
-
-        The integers count through environment 0's transitions, oldest first, then environment 1's,
-        and so on. Where `valid` is false, the returned index is invalid.
-        """
         ends = jnp.cumsum(self.sizes, dtype=jnp.int32)
         env = count_at_most(ends[:-1], number)
         return self.by_rank(env, number - (ends - self.sizes)[env], valid)
 
     def by_rank(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
-        """Returns the `Index` of one of the transitions that may be sampled from environment `env`.
-
-        `rank` says which one: 0 is the oldest, 1 is the second oldest, and so on. Where `valid` is
-        false, the returned index is invalid.
-        """
+        """Returns the `Index` of the `rank`-th oldest candidate of `env`."""
         if self._split is not None:
             rank = rank_of_member(self._split, self._drawable, env, rank)
         return self._drawable.index(env, rank, valid)
@@ -188,14 +177,6 @@ class Candidates:
 def _draw_uniformly(
     store: Store, key: Key, shape: Shape, request: Request, shard_axis: MappedAxis
 ) -> Draw:
-    """Draws a batch uniformly, and computes each sample's probability and importance weight.
-
-    - With `per_env`, all environments supply equally many samples.
-    - On a sharded buffer, all devices supply equally many samples.
-
-    In both cases, a transition from an emptier environment or device is drawn more often. The
-    weights correct for this.
-    """
     candidates = Candidates(store, request.split, request.newest)
     if request.per_env:
         sizes = candidates.sizes
@@ -222,22 +203,10 @@ def _draw_uniformly(
     return Draw(index, valid, weight, jnp.where(valid, 1 / (size * groups), 0))
 
 
-# Prioritized sampling, which draws transitions in proportion to `priority**alpha`.
-#
-# `priority**alpha` is called the scaled priority. Imagine all the scaled priorities laid end to end
-# on a line. For a batch of n samples, the line is cut into n equal intervals, called *strata*. Each
-# sample picks a random point in its own interval, and gets the transition at that point.
-
-
 def _draw_by_priority(
     store: Store, key: Key, shape: Shape, request: Request, shard_axis: MappedAxis
 ) -> Draw:
-    """Draws a batch by priority, and computes each sample's probability and importance weight.
-
-    With `per_env`, every environment supplies the same number of samples, whatever its total
-    priority. If the buffer is split across devices, every device does. The returned probabilities
-    and weights take that into account.
-    """
+    """Draws a batch in proportion to `priority**alpha`, and computes its importance weights."""
     assert store._priorities is not None
     beta = request.beta.astype(jnp.float32)
     search = PrioritySearch(store._streams, store._priorities.tree, request.per_env)
@@ -273,13 +242,10 @@ def _draw_by_priority(
 def _draw_rows(
     search: PrioritySearch, key: Key, shape: Shape
 ) -> tuple[Index, jax.Array, jax.Array]:
-    """Draws transitions by priority, with stratified sampling as in prioritized experience replay.
+    """Returns each sample's `Index`, scaled priority and group, as flat arrays.
 
-    The total priority is cut into equal intervals, called strata, and one transition is drawn from
-    each. With `per_env`, that is done separately for each environment, which the code calls a
-    group. Otherwise the whole buffer is group 0.
-
-    Returns three flat results: each sample's `Index`, its `priority**alpha`, and its group.
+    Imagine a group's scaled priorities laid end to end on a line. The line is cut into equal
+    intervals, called *strata*, and each sample picks a random point in its own stratum.
     """
     rows, groups = math.prod(shape), search.groups
     # The search down the sum tree uses new random numbers at each level, and each level makes them
@@ -304,15 +270,9 @@ def _draw_rows(
 
 
 def _equal_shares(shape: Shape, groups: int) -> tuple[jax.Array, jax.Array]:
-    """Divides the samples of a batch equally among `groups` sources, such as environments.
+    """Returns each row's group, and its number within the group, for equal parts of the last axis.
 
-    Returns `(source, number)`, two flat arrays with one element per sample:
-
-    - `source` says which source supplies the sample.
-    - `number` counts the samples within a source, from 0.
-
-    For `shape=(6,)` and `groups=2`, they are `[0, 0, 0, 1, 1, 1]` and `[0, 1, 2, 0, 1, 2]`. If
-    `shape` has several axes, the last axis is divided.
+    For `shape=(6,)` and `groups=2`, they are `[0, 0, 0, 1, 1, 1]` and `[0, 1, 2, 0, 1, 2]`.
     """
     row, block_size = jnp.arange(math.prod(shape), dtype=jnp.int32), last_axis(shape) // groups
     if groups == 1:
@@ -321,15 +281,10 @@ def _equal_shares(shape: Shape, groups: int) -> tuple[jax.Array, jax.Array]:
 
 
 def deal_rows(key: Key, shape: Shape, shares: jax.Array) -> jax.Array:
-    """Randomly assigns each sample of a batch to a source, such as one of several buffers.
+    """Assigns each row of a batch to a random source, in proportion to `shares` on the last axis.
 
-    Returns an array of the given `shape`, which holds each sample's source as an index into
-    `shares`.
-
-    Along the last axis, source `g` gets a number of samples proportional to `shares[g]`. That
-    number is rounded up or down at random, so that it is exact on average. For example, shares of
-    `[1, 3]` give source 0 either 2 or 3 of 10 samples. A source with a share of 0 gets no samples,
-    unless all shares are 0.
+    A source's number of rows is rounded up or down at random, so that it is exact on average. A
+    share of 0 gets no rows, unless all shares are 0.
     """
     members, rows = math.prod(shape[:-1]), last_axis(shape)
     ends = jnp.cumsum(shares)

@@ -19,11 +19,6 @@ from jaxreplay.storage.store import Buffer, Pool, Ring, check_store
 from jaxreplay.xla.jitting import jit
 from jaxreplay.xla.sharding import MappedAxis
 
-# Queries about the contents of a buffer, ring or pool: `size`, `can_sample` and `stats`.
-#
-# The private jitted functions here take only a few small arrays, such as each environment's size,
-# instead of the whole buffer.
-
 
 def size(buffer: Buffer | Ring | Pool, *, axis_name: AxisName | None = None) -> jax.Array:
     """Returns the total number of transitions or items that a buffer, ring or pool stores.

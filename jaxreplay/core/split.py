@@ -69,7 +69,6 @@ def validation_split(key: Key, share: Scalar) -> tuple[Split, Split]:
 
 
 def check_split(split: Any) -> Split | None:
-    """Returns `split` if it is a `Split` or None, and raises `TypeError` otherwise."""
     if split is not None and not isinstance(split, Split):
         raise TypeError(
             f"split must be one side of `train, validation = validation_split(key, 0.1)`, got "
@@ -140,11 +139,7 @@ def _make_split(key: Key, share: jax.Array) -> tuple[Split, Split]:
 
 
 def count_members(split: Split, ranked: Ranked) -> jax.Array:
-    """Returns how many transitions in each environment belong to `split`.
-
-    `split` is the training side or the validation side. Only the transitions that `ranked` covers
-    are counted.
-    """
+    """Returns how many transitions in each environment belong to `split`."""
     cells = _Cells.of(split, ranked)
     end = cells.oldest + ranked.sizes.astype(jnp.uint32)
     count = cells.members_before(end) - cells.members_before(cells.oldest)
@@ -154,11 +149,7 @@ def count_members(split: Split, ranked: Ranked) -> jax.Array:
 
 
 def rank_of_member(split: Split, ranked: Ranked, env: jax.Array, rank: jax.Array) -> jax.Array:
-    """Returns the position of the `rank`-th transition of `split` among all transitions of `env`.
-
-    Both numbers count from 0, oldest first. For example, if the validation side has transitions 1,
-    7 and 8, then `rank=1` gives 7.
-    """
+    """Returns the rank, among all transitions of `env`, of the `rank`-th one on this side."""
     cells = _Cells.of(split, ranked)
     members = cells.members_before(cells.oldest)[env] + rank.astype(jnp.uint32)
     cells = _Cells(split, cells.salt[env], cells.base[env], cells.oldest[env])
@@ -166,13 +157,9 @@ def rank_of_member(split: Split, ranked: Ranked, env: jax.Array, rank: jax.Array
 
 
 class _Cells(NamedTuple):
-    """Works out which transitions are on each side of a training and validation split.
+    """Works out which places are on each side, as the top of this file explains.
 
-    - A *place* is a transition's number. An environment's transitions are numbered in order.
-    - A *span* is a block of 2**16 places. Place 0 begins the span that holds the oldest transition.
-    - A *cell* is a short run of places within a span.
-
-    A hash picks one place per cell for the smaller side. All other places go to the larger side.
+    Place 0 begins the span that holds the oldest transition.
     """
 
     split: Split
@@ -200,10 +187,7 @@ class _Cells(NamedTuple):
         return jnp.where(self.split._is_smaller, picked, place - picked)
 
     def place_after(self, members: jax.Array) -> jax.Array:
-        """Returns the position of this side's transition number `members`, counting from 0.
-
-        For example, if this side has the positions 1, 7 and 8, then `members=1` gives 7.
-        """
+        """Returns the place of this side's transition number `members`, counting from 0."""
         cells, smaller = self.split._blocks, self.split._is_smaller
         per_span = jnp.maximum(jnp.where(smaller, cells, _SPAN - cells), 1)
         span, members = jnp.divmod(members, per_span)
@@ -216,12 +200,7 @@ class _Cells(NamedTuple):
         return (span << _SPAN_BITS) + within
 
     def _pick(self, span: jax.Array, cell: jax.Array) -> jax.Array:
-        """Returns the one position in a run of transitions that goes to the split's smaller side.
-
-        Every 2**16 positions form a `span`, which is divided into runs, and `cell` says which run.
-        The result is counted from the start of the span. If the smaller side is empty, the result
-        is 2**16, which matches no position.
-        """
+        """Returns the place within `span` that `cell` picks, or 2**16 if it picks none."""
         cells = jnp.maximum(self.split._blocks, 1)
         first, end = (((c << _SPAN_BITS) + cells - 1) // cells for c in (cell, cell + 1))
         word = hashed(self.split._seeds[2], self.base + (span << _SPAN_BITS) + cell + self.salt)

@@ -147,10 +147,7 @@ class Staging:
 class HostChecker:
     """Validates steps and converts them to NumPy, quickly if they look like earlier steps.
 
-    Args:
-        checker: The full checks.
-        spec: The shapes and dtypes of one step.
-        prepare: A function that is applied to a step and its mask before the full checks.
+    `prepare` is applied to a step and its mask before the full checks.
     """
 
     def __init__(self, checker: StepChecker, spec: PyTree, prepare: Any = lambda x: x) -> None:
@@ -223,14 +220,7 @@ class Staged(struct.PyTreeNode):
     _packing: _Packing = struct.field(pytree_node=False)
 
     def unpack(self, num_envs: int | None, mask: ArrayLike | None) -> tuple[PyTree, AnyArray]:
-        """Returns `(steps, mask)` in the form that `extend` takes. `extend` calls this for you.
-
-        The arrays always have the `Staging`'s full length. The returned mask is false for:
-
-        - entries that were never filled
-        - steps masked out in `Staging.add`
-        - steps masked out by the `mask` argument
-        """
+        """Returns `(steps, mask)` for `extend`. The mask is false for unfilled rows."""
         if (own := (*self._packing.rows, None)[1]) != num_envs:
             raise ValueError(
                 f"The Staging was made with num_envs={own}, but the buffer with "
@@ -250,11 +240,9 @@ def reject_staged(steps: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Packing:
-    """Describes how the many arrays of a step are combined into one array for each dtype.
+    """Joins a step's flattened arrays and its mask into one array for each dtype.
 
-    Each array of the step is flattened, and arrays with the same dtype are joined along the last
-    axis. The mask that says which steps to add is included as the step's last array. Combining them
-    makes a jitted call faster, because every array argument adds overhead.
+    Every array argument makes a jitted call slower.
     """
 
     rows: Shape  # (steps, num_envs), or (steps,) without num_envs
@@ -282,11 +270,7 @@ class _Packing:
         )
 
     def split(self, packed: tuple[AnyArray, ...]) -> list[Any]:
-        """Slices `packed`, which has one combined array per dtype, into the original arrays.
-
-        The result is a flat list that ends with the mask. If `packed` contains NumPy arrays, the
-        results are views, so writing to them changes `packed`.
-        """
+        """Returns the original arrays and then the mask. In NumPy, they are views of `packed`."""
         leaves: list[Any] = [None] * len(self.dtypes)
         for array, group in zip(packed, self.groups, strict=True):
             end = 0
@@ -297,10 +281,7 @@ class _Packing:
         return leaves
 
     def as_tree(self, leaves: list[Any]) -> tuple[PyTree, AnyArray]:
-        """Turns the flat list of arrays from `split` into the pair `(pytree of steps, mask)`.
-
-        PRNG keys, which were stored as plain integers, become JAX keys again.
-        """
+        """Turns the flat list of arrays from `split` into the pair `(pytree of steps, mask)`."""
         typed = [
             keys_from_data(leaf, dtype) if scalars.is_key(dtype) else leaf
             for leaf, dtype in zip(leaves, self.dtypes, strict=True)

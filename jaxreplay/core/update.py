@@ -176,11 +176,7 @@ def update_items(
 def _check_partial_update(
     name: str, tree: PyTree, spec: PyTree, index: Index
 ) -> list[AnyArray | None]:
-    """Validates the new values `tree` of an update, which may omit some of the stored arrays.
-
-    `spec` gives the shapes and dtypes of the stored arrays. The result is a flat list with one
-    entry for each stored array: its new values, or None if `tree` omits that array.
-    """
+    """Returns new values for each leaf of `spec`, or None where `tree` omits the leaf."""
     return GradientGuard(name, spec)(pytrees.conform_some(name, tree, spec, _axes_of(index)))
 
 
@@ -188,17 +184,9 @@ def _axes_of(index: Index) -> arrays.Axes:
     return arrays.Axes(("*index.shape",), index.shape, hints=False)
 
 
-# Updates or removes data that a buffer or ring already stores.
-#
-# The `set_` functions skip any index whose transition has since been overwritten or removed.
-
-
 @compiled(index=Partition.BATCH, priority=Partition.BATCH, returns=Partition.ENVS)
 def _set_priorities(store: AnyKind, index: Index, priority: jax.Array) -> AnyKind:
-    """Sets the priorities of the transitions at `index`.
-
-    A NaN or infinite priority is skipped, and is added to the `refused` count in `stats`.
-    """
+    """Sets the priorities of the transitions at `index`."""
     assert store._priorities is not None
     priority, axis = jax.lax.stop_gradient(priority), store._shard_axis()
     (env, slot, _, valid), finite = store._streams.locate(index), jnp.isfinite(priority)
@@ -222,7 +210,6 @@ def _set_items(store: RingOrPool, index: Index, leaves: _SomeLeaves) -> RingOrPo
 
 @compiled(index=Partition.BATCH, reward=Partition.BATCH, returns=Partition.ENVS)
 def _set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
-    """Sets the rewards at `index`. If an index is repeated, its last reward is stored."""
     (env, slot, _, valid), headers = buffer._streams.locate(index), buffer._rows
     address = last_of_each(headers.write_address(Slots(slot, valid, env)))
     return buffer.replace(
@@ -234,11 +221,7 @@ def _set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
 def _set_leaves(
     store: AnyKind, columns: Columns, index: Index, leaves: _SomeLeaves
 ) -> tuple[AnyKind, Columns]:
-    """Overwrites stored extras or items at `index` with the new values in `leaves`.
-
-    Returns `store` with new counters for `stats`, and the updated `columns` (the stored arrays). A
-    write is rejected if its value does not fit the stored dtype.
-    """
+    """Writes the `leaves` that fit their dtypes, and returns the counted `store` and `columns`."""
     env, slot, _, valid = store._streams.locate(index)
     specs, structure = jax.tree.flatten(columns.spec)
     specs = [None if new is None else spec for new, spec in zip(leaves, specs, strict=True)]
@@ -250,10 +233,7 @@ def _set_leaves(
 
 
 def count_rejected_updates(store: Store, index: Index, rejected: jax.Array) -> Counts:
-    """Returns the counters for `stats`, with the number of rejected updates added to `refused`.
-
-    An update also counts as rejected if its index refers to a transition on another device.
-    """
+    """Counts the `rejected` updates, and those whose transition is on another device."""
     rejected |= store._streams.is_on_another_shard(index)
     # Each environment has its own counter, but users only ever see the sum. So the whole count is
     # added to environment 0, which is cheaper than adding each update to its own environment.

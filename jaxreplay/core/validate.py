@@ -36,16 +36,9 @@ class CheckedSteps(NamedTuple):
 
 
 class StepChecker:
-    """Checks that steps have the structure, shapes and dtypes that a buffer or ring stores.
+    """Checks that steps have the structure, shapes and dtypes of `spec`. It is slow to build.
 
-    A checker is slow to build, so callers build it once and reuse it.
-
-    Args:
-        spec: The shapes and dtypes of one step.
-        num_envs: The length of the environment axis, or None if there is no such axis.
-        transitions: Whether the steps are a buffer's `Transition`s, and not a ring's items.
-        has_time_axis: Whether the steps have a leading time axis, as they do in `extend`.
-        differentiable: Whether the buffer was made with `differentiable=True`.
+    The steps are a buffer's if `transitions` is true, and otherwise a ring's items.
     """
 
     def __init__(
@@ -66,11 +59,7 @@ class StepChecker:
         self.envs = arrays.Axes.of({"num_envs": num_envs})
 
     def leaves(self, steps: PyTree, mask: Any) -> tuple[list[AnyArray], Any, Shape]:
-        """Validates `steps` and `mask`, and returns `(arrays, mask, shape)`.
-
-        `arrays` is the flat list of the arrays in `steps`. `shape` gives the leading axes that they
-        all share, such as `(num_envs,)` for `add` or `(time, num_envs)` for `extend`.
-        """
+        """Returns the flat list of the arrays in `steps`, the mask, and their leading axes."""
         steps, own_masks = self.without_masks(steps)
         if self._transitions:
             steps = _as_transition(self._name, steps)
@@ -123,7 +112,6 @@ class StepChecker:
 def check_steps(
     store: Store, steps: PyTree, mask: Any, priority: Any, has_time_axis: bool
 ) -> CheckedSteps:
-    """Validates the arguments of `add`, or the arguments of `extend` if `has_time_axis` is true."""
     checker = _checker_for(store, has_time_axis)
     leaves, mask, rows = checker.leaves(steps, mask)
     checker.check_discount(leaves, mask)
@@ -157,10 +145,7 @@ def check_float32(name: str, values: Any, shape: Shape, one_for_each: str) -> An
 
 
 def _checker_for(store: Store, has_time_axis: bool) -> StepChecker:
-    """Returns the `StepChecker` that validates steps for this buffer or ring.
-
-    Checkers are cached, because building one takes longer than adding a step.
-    """
+    """Returns a cached `StepChecker`, because building one takes longer than adding a step."""
     # Buffers with equal keys can share a checker. `jax.tree.structure` includes the buffer's static
     # fields, so it differs between buffers that store different shapes or dtypes.
     key = has_time_axis, store.num_envs, jax.tree.structure(store)
@@ -175,21 +160,14 @@ def _checker_for(store: Store, has_time_axis: bool) -> StepChecker:
 
 
 def is_flashbax_state(value: Any) -> bool:
-    """Returns whether `value` is the state of a flashbax buffer or queue.
-
-    The state may come from the flashbax library, or from jaxreplay's replacement for flashbax.
-    """
+    """Returns whether `value` is a state of flashbax, or of the drop-in for flashbax."""
     return dataclasses.is_dataclass(value) and {"experience", "is_full"} <= {
         field.name for field in dataclasses.fields(value)
     }
 
 
 def as_draw(index: Any, name: str = "index") -> Draw:
-    """Converts the user's `index` argument to a `Draw`, so that callers handle only one type.
-
-    A `Draw` is an `Index` together with its sampling weights and probabilities. A plain `Index` has
-    none of those, so it becomes a `Draw` in which every field but `index` is None.
-    """
+    """Returns a `Draw` as it is, and an `Index` as a `Draw` whose other fields are None."""
     if isinstance(index, Index):
         missing: Any = None
         return Draw(index, missing, missing, missing)
@@ -334,22 +312,11 @@ def _check_next_obs_matches(obs: Any, next_obs: Any) -> None:
             )
 
 
-# Raises an error when storing a value would silently lose its gradient.
-#
-# Some floats are stored as raw bits in integer arrays, and JAX gives integers no gradient. A value
-# that is read back would then have a gradient of 0, and nothing would say why.
-
-
 class GradientGuard:
     """Raises TypeError if JAX differentiates an array that loses its gradient when it is stored.
 
-    Call this object on the arrays that are about to be written.
-
-    Args:
-        name: What the error calls the written pytree, such as "transition".
-        spec: The shapes and dtypes of the arrays that are written.
-        in_header: The paths of the arrays, such as `("reward",)`, that the buffer keeps in the same
-            integer array as each step's flags. `differentiable=True` stores those as floats.
+    Some floats are stored as the bits of integers, whose gradient would silently be 0. `in_header`
+    has the paths, such as `("reward",)`, of those that `differentiable=True` would store as floats.
     """
 
     def __init__(

@@ -82,10 +82,7 @@ def transitions(
 
 
 def read_transitions(buffer: Buffer, drawn: Draw, horizon: Horizon) -> Batch:
-    """Reads the one-step or n-step transitions at `drawn.index`.
-
-    This is `transitions` without the argument checks and the jit.
-    """
+    """This is `transitions` without the checks and the jit."""
     start = BufferCursor.at(buffer, drawn.index)
     ahead = start.window(0, horizon.most)
     headers, (extras, index) = ahead.header(), start.extras(drawn.index)
@@ -110,14 +107,9 @@ compiled_transitions = compiled(drawn=Partition.BATCH, returns=Partition.BATCH)(
 
 
 class Horizon(struct.PyTreeNode):
-    """The validated options that say how to combine several steps into one n-step transition.
+    """The options of an n-step transition. `most` steps are read, and `n_step` of them are summed.
 
-    Attributes:
-        most: The number of steps to read from the buffer. It is static. It comes from the user's
-            `max_n_step` if that was given, and otherwise from `n_step`.
-        n_step: How many of the steps that were read to sum, which may be traced. None means all of
-            them.
-        gamma: The discount factor, or None if the caller gave none.
+    `most` is static. `n_step` may be traced, and is None if all steps are summed.
     """
 
     most: int = struct.field(pytree_node=False)
@@ -126,7 +118,6 @@ class Horizon(struct.PyTreeNode):
 
 
 def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Horizon:
-    """Validates the options for n-step transitions, and returns them together as a `Horizon`."""
     most, n_step = scalars.horizon(n_step, max_n_step)
     if not store._has_episodes and (most > 1 or n_step is not None or gamma is not None):
         raise ValueError(
@@ -146,20 +137,10 @@ def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Hor
 
 
 def sum_steps(stored: jax.Array, steps: Any, horizon: Horizon) -> dict[str, Any]:
-    """Combines consecutive steps into the reward, discount and flags of one n-step transition.
+    """Combines `steps` into an n-step transition's `steps`, `reward`, `discount` and flags.
 
-    The sum stops after `n_step` steps, at the end of the episode, or at the last stored step,
-    whichever comes first.
-
-    Args:
-        stored: Whether each step is in the buffer, with the shape `[horizon.most, *batch]`. The
-            first axis is time, and `horizon.most` is the number of steps that were read.
-        steps: A record with the steps' `reward`, `discount`, `terminated` and `truncated`, each
-            with the shape `[horizon.most, *batch, ...]`.
-        horizon: The validated `n_step` and `gamma`.
-
-    Returns:
-        A dict with the `Batch` fields `steps`, `reward`, `discount`, `terminated` and `truncated`.
+    The inputs are `[horizon.most, *batch, ...]`. The sum stops after `n_step` steps, at the end of
+    the episode, or at the last step that is `stored`.
     """
     time = jax.lax.broadcasted_iota(jnp.int32, stored.shape, 0)
     last = jnp.where(steps.terminated | steps.truncated, time, len(stored)).min(0, keepdims=True)
@@ -262,7 +243,6 @@ def sequences(
 
 
 def check_window(length: Any, burn_in: Any, cross_episodes: Any) -> tuple[int, int, bool]:
-    """Validates the options that say which steps a sequence has, and returns them."""
     length = scalars.whole_number("length", length)
     burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
     if burn_in + length > _MAX_LENGTH:
@@ -276,10 +256,7 @@ def check_window(length: Any, burn_in: Any, cross_episodes: Any) -> tuple[int, i
 def read_sequences(
     buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
 ) -> Sequence:
-    """Reads `burn_in` steps before each drawn transition, and `length` steps from it onwards.
-
-    This is `sequences` for a `Buffer`, without the argument checks and the jit.
-    """
+    """This is `sequences` for a `Buffer`, without the checks and the jit."""
     start = BufferCursor.at(buffer, drawn.index)
     window = start.window(burn_in, length, fused=True)
     headers = window.header()
@@ -310,11 +287,7 @@ def read_sequences(
 
 
 def _partitions(record: type[Sequence | ItemSequence]) -> dict[str, PyTree]:
-    """Says, for each field of `record`, which axis to split across the devices of a sharded buffer.
-
-    The axis is always the last batch axis. Most fields have a time axis before their batch axes,
-    and those in `PER_SEQUENCE` do not.
-    """
+    """Says which axis of each field of `record` is divided among the shards."""
     names = record.__dataclass_fields__
     return {
         name: Partition.BATCH if name in PER_SEQUENCE else Partition.BATCH_AFTER_TIME
@@ -330,12 +303,7 @@ def _partitions(record: type[Sequence | ItemSequence]) -> dict[str, PyTree]:
 def _sequence_fields(
     buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
 ) -> dict[str, PyTree]:
-    """Reads sequences, and returns the fields of the resulting `Sequence` as a dict.
-
-    The decorator's `returns=` must match the pytree structure of the result. A `Sequence` has
-    different structures with and without a `discount`. A dict always has the same keys, so one
-    `returns=` fits both cases.
-    """
+    """Returns a `Sequence`'s fields as a dict, which has one structure even without a discount."""
     return {**vars(read_sequences(buffer, drawn, length, burn_in, cross_episodes))}
 
 
@@ -404,7 +372,6 @@ def peek(buffer: Buffer | Ring | Pool, count: int | None = None, *, skip: Intege
 
 
 def check_count(store: Store, count: Any) -> int:
-    """Returns `count` as an int, and raises unless it is from 1 to the capacity per environment."""
     count, capacity_per_env = scalars.whole_number("count", count), store._capacity_per_env
     if count > capacity_per_env:
         raise ValueError(
@@ -421,10 +388,7 @@ def read_items(store: Store, drawn: Draw, fused: bool = False) -> Items:
 
 
 def read_oldest(store: Store, count: int, skip: jax.Array | int) -> Items:
-    """Reads `count` items from each environment, oldest first, after skipping the oldest `skip`.
-
-    This is `peek` without the argument checks and the jit.
-    """
+    """This is `peek` without the checks and the jit."""
     stored, skip = Ranked(store, drawable=False), jnp.asarray(skip).astype(jnp.int32)
     row, env = jnp.indices((count, len(stored.sizes)), jnp.int32)
     # Result `row` is an environment's item number `row + skip`, counting from the oldest. It is

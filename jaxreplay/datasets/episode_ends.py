@@ -30,19 +30,17 @@ SPLIT_ADVICE = (
 )
 
 
-# Finds where a table's episodes end, and how, once every column has a role.
-#
-# In most datasets every row is a step. In the others an episode has one more row, its *final row*,
-# which contains only the observation that the last step led to. These are the same two episodes:
-#
-#                       without final rows        with final rows
-#     observation       0    1    10   11         0    1    2    10   11   12
-#     is_end            .    x    .    x          .    x    .    .    x    .
-#     is_final_row      .    .    .    .          .    .    x    .    .    x
-
-
 class Boundaries(NamedTuple):
     """Where a table's episodes end, and how.
+
+    In most datasets every row is a step. In the others an episode has one more row, its *final
+    row*, which contains only the observation that the last step led to. These are the same two
+    episodes:
+
+                          without final rows        with final rows
+        observation       0    1    10   11         0    1    2    10   11   12
+        is_end            .    x    .    x          .    x    .    .    x    .
+        is_final_row      .    .    .    .          .    .    x    .    .    x
 
     Attributes:
         is_end: True for an episode's last step, even if only an unflagged reset or the end of the
@@ -327,15 +325,14 @@ def _flags(name: str, values: np.ndarray, roles: Roles) -> Flags:
     return values == (LAST if role == "step_type" else 0)
 
 
-# Checks the episode ends that were found against unread columns, such as "was_truncated".
-#
-# Such a column is never used to split the data. If it contradicts the ends, the data was probably
-# misread, so the reader raises an error.
-
-
 def check_lookalikes(
     table: Gathered, roles: Roles, found: Boundaries, limit: int | None, columns: Given
 ) -> None:
+    """Checks the episode ends that were found against unread columns, such as "was_truncated".
+
+    Such a column is never used to split the data. If it contradicts the ends, the data was probably
+    misread, so the reader raises an error.
+    """
     for name, values in (table.flags | table.offsets).items():
         suggested, where = looks_like(name).split(), ""
         if name in roles or (values.dtype.kind not in "biuf" and suggested != ["episode_index"]):

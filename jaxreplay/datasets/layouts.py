@@ -101,12 +101,6 @@ _LOOKALIKES = {
 Given = Mapping[str, str | None]  # the user's `columns`
 
 
-# The names that datasets give their columns, and the table of libraries' layouts.
-#
-# A *role* says what a column contains, such as "observations" or "truncated". Most names have one
-# role in every library. A *layout* gives the roles of the other names, for one library.
-
-
 @dataclasses.dataclass(frozen=True)
 class Form:
     """One form in which a library writes its data.

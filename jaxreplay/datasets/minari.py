@@ -236,11 +236,7 @@ def _without_jpeg(minari: Any, spec: Transition) -> dict[str, bool]:
 
 
 def _spaces(spec: Transition, env: Any) -> dict[str, Any]:
-    """Returns the `observation_space` and `action_space` arguments for a new Minari dataset.
-
-    They are taken from `env` if it is given. Otherwise they are built from `spec`, the shapes and
-    dtypes of one stored transition.
-    """
+    """Returns the `observation_space` and `action_space` arguments for a new Minari dataset."""
     gymnasium = require("gymnasium", "datasets")
     if env is None:
         spaces = [_space_of(each) for each in (spec.obs, spec.action)]
@@ -317,11 +313,7 @@ def _read(at: BufferCursor) -> tuple[Any, jax.Array]:
 
 
 def _info_names(extras: PyTree) -> PyTree:
-    """Returns the names under which the arrays in `extras` are saved in Minari's `infos` dict.
-
-    The result has the structure of `extras`, with a name in place of each array. For example,
-    `{"a": {"b": array}}` gives `{"a": {"b": "a/b"}}`.
-    """
+    """Returns `extras` with each array replaced by its name in Minari's `infos`, such as "a/b"."""
     return jax.tree_util.tree_map_with_path(lambda path, _: path_name(path) or "extras", extras)
 
 
@@ -368,12 +360,6 @@ def _read_episode(
 
 
 def _to_episode_buffer(steps: Transition, storage: Any) -> Any:
-    """Converts one episode's transitions to an `EpisodeBuffer`, which Minari can write to disk.
-
-    `storage` is the Minari object that will do the writing. It is used only to look up the file
-    format.
-    """
-
     def info(values: np.ndarray) -> Any:
         # Minari expects the `info` from `reset` before those of the steps. The buffer has no such
         # value, so zeros take its place.
@@ -395,10 +381,7 @@ def _to_episode_buffer(steps: Transition, storage: Any) -> Any:
 
 
 def _as_plain_tree(tree: PyTree) -> PyTree:
-    """Converts a pytree to nested dicts and tuples, the only containers that Minari supports.
-
-    Lists become tuples, and named tuples and dataclasses become dicts. The arrays are unchanged.
-    """
+    """Converts a pytree to nested dicts and tuples, the only containers that Minari supports."""
     if hasattr(tree, "dtype"):
         return tree
     children = jax.tree_util.tree_leaves_with_path(tree, is_leaf=lambda node: node is not tree)
@@ -407,10 +390,7 @@ def _as_plain_tree(tree: PyTree) -> PyTree:
 
 
 def _space_of(spec: PyTree) -> Any:
-    """Returns a Gymnasium space that matches `spec`, a pytree of shapes and dtypes.
-
-    Each array becomes a `Box` whose bounds allow every value of the array's dtype.
-    """
+    """Returns a Gymnasium space that matches `spec`, a pytree of shapes and dtypes."""
     spaces, spec = require("gymnasium.spaces", "datasets"), _as_plain_tree(spec)
     if isinstance(spec, dict):
         return spaces.Dict({key: _space_of(child) for key, child in spec.items()})

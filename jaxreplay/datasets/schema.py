@@ -493,15 +493,13 @@ def _has_value(column: PyTree, rows: Flags, counts_zero: bool = False) -> Flags:
     return result
 
 
-# Works out each step's own `discount`, from a column of discounts or from a flag for each agent.
-#
-# A buffer has one `terminated` and one `truncated` flag for each step. In multi-agent data, the
-# episode therefore ends when the last agent's does, and an agent that terminates earlier gets a
-# discount of 0.
-
-
 def step_discounts(table: Gathered, roles: Roles, found: Boundaries) -> np.ndarray | None:
-    """Returns the discount of the step in each row, or None if the steps have none of their own."""
+    """Returns the discount of the step in each row, or None if the steps have none of their own.
+
+    A buffer has one `terminated` and one `truncated` flag for each step. In multi-agent data, the
+    episode therefore ends when the last agent's does, and an agent that terminates earlier gets a
+    discount of 0.
+    """
     factors = [at_steps(table.flags[x], roles) for x in with_role(roles, "step_discounts")]
     if names := [x for x in with_role(roles, *AGENT_FLAGS) if table.flags[x].ndim > 1]:
         factors.append(~_agents_terminated(table, roles, found, names))

@@ -196,16 +196,9 @@ def _fill_ring(
 
 
 class _OpenVault:
-    """Reads the files of a Vault, which `jaxreplay.vault_files` describes.
+    """A Vault's arrays, which are `[rows, length, ...]`. A row is usually one environment.
 
-    The Vault's arrays have the shape `[rows, time, ...]`, where a row is usually one environment.
-    Steps are returned as dicts, unless you pass an example step as `like`. They then have the same
-    pytree classes as `like`, such as named tuples.
-
-    Attributes:
-        rows: The length of the Vault's first axis, which is usually the number of environments.
-        length: The number of steps that were written to each row.
-        example: The shapes and dtypes of one step.
+    Steps are returned as dicts, or in the pytree classes of `like`.
     """
 
     def __init__(self, path: str | os.PathLike[str], like: PyTree = None) -> None:
@@ -226,10 +219,7 @@ class _OpenVault:
         )
 
     def steps(self, start: int, stop: int) -> PyTree:
-        """Reads the time steps `start` to `stop - 1` of every environment from disk.
-
-        The returned arrays have the shape `[time, num_envs, ...]`.
-        """
+        """Reads the steps from `start` to before `stop`, as `[time, num_envs, ...]`."""
         return jax.tree.map(lambda x: _read(x[:, start:stop]).swapaxes(0, 1), self._arrays)
 
     def each_row(self) -> Iterator[Source]:
@@ -265,10 +255,7 @@ class _OpenVault:
 
 @dataclasses.dataclass(frozen=True)
 class _Column:
-    """One environment's values of one field in a Vault, such as its rewards.
-
-    It acts like an array of shape `[time, ...]`, but reads its data from disk only when sliced.
-    """
+    """One environment's values of one field, which are read from disk only when sliced."""
 
     shape: Shape
     _row: int
@@ -287,12 +274,7 @@ class _Column:
 
 
 def _reader(rows: slice, keep: bool, array: Any) -> Callable[[int, Any], np.ndarray]:
-    """Returns a function `read(row, steps)` that loads `array[rows][row][steps]` from disk.
-
-    `rows` is a range of environments, and `steps` selects time steps. If `keep` is True, the first
-    call loads all of `array[rows]` into memory, and later calls reuse it. Otherwise each call loads
-    only what it returns.
-    """
+    """Returns a function `read(row, steps)`. With `keep`, it loads all of `array[rows]` once."""
     if not keep:
         return lambda row, steps: _read(array[rows.start + row][steps])
     whole = functools.cache(lambda: _read(array[rows]))
@@ -304,11 +286,7 @@ def _read(array: Any) -> np.ndarray:
 
 
 def _find_folder(path: Path) -> Path:
-    """Returns the folder that contains the Vault's metadata file.
-
-    That is `path` itself, or else a subfolder of `path`. Raises ValueError if no subfolder or more
-    than one subfolder has such a file.
-    """
+    """Returns `path`, or its only subfolder, whichever contains a Vault's metadata."""
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if (path / files.METADATA).is_file():

@@ -147,18 +147,9 @@ def reset_overwrites(make_env: Any) -> bool:
 
 
 def equal_leaves(left: PyTree, right: PyTree) -> list[bool]:
-    """Compares two pytrees, and returns a list with one boolean for each pair of arrays.
-
-    A boolean is True if the two arrays are equal. NaN counts as equal to NaN.
-    """
+    """Returns whether each pair of arrays in two pytrees is equal. NaN equals NaN."""
     pairs = zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True)
     return [np.array_equal(a, b, equal_nan=True) for a, b in pairs]
-
-
-# Handles the vector environments that depart from Gymnasium's interface.
-#
-# These are EnvPool's environments, and Gymnasium's own JAX environments, such as
-# "phys2d/CartPole-v1". Every function here takes the environment without its wrappers.
 
 
 def is_envpool(env: Any) -> bool:

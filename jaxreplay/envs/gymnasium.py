@@ -256,12 +256,7 @@ class GymnasiumAdapter:
         return obs, obs
 
     def _final_obs(self, info: Any, raw_obs: Any, row: int) -> PyTree:
-        """Returns a copy of the last observation of the episode that ended in environment `row`.
-
-        This is for Gymnasium's "SameStep" mode, in which the environment has already reset and has
-        put that observation in `info`. Raises ValueError if the observation is missing, or if the
-        reset has overwritten it.
-        """
+        """Returns a copy of the final observation that "SameStep" mode has put in `info`."""
         if (final := autoreset.final_observation(info, row)) is None:
             raise autoreset.wrong_mode_error(
                 SAME_STEP,
@@ -294,10 +289,7 @@ class GymnasiumAdapter:
         return map_space(lambda _, leaf: np.asarray(leaf), self._obs_space, obs)
 
     def _with_rows(self, obs: PyTree, rows: np.ndarray, new: Callable[[int], PyTree]) -> PyTree:
-        """Returns a copy of the batch `obs` in which some environments' observations are replaced.
-
-        Environment `i` gets the observation `new(i)` if `rows[i]` is True.
-        """
+        """Returns a copy of `obs` in which environment `i` has `new(i)` if `rows[i]` is True."""
         obs = self._copy(obs)
         for row in np.flatnonzero(rows).tolist():
             for leaf, value in zip(*map(jax.tree.leaves, (obs, new(row))), strict=True):
@@ -340,12 +332,7 @@ def _spaces() -> Any:
 
 
 def map_space(function: Callable[..., Any], space: Any, *values: Any) -> PyTree:
-    """Applies `function` to each simple space, such as a Box, inside a nested Gymnasium space.
-
-    This works like `jax.tree.map`. Each call is `function(simple_space, *parts)`, where `parts` has
-    the matching part of each of `values`. In the result, a Dict space becomes a dict and a Tuple
-    space becomes a tuple.
-    """
+    """Maps `function(simple_space, *parts)` over a nested Gymnasium space, like `jax.tree.map`."""
     spaces = _spaces()
     if isinstance(space, spaces.Dict):
         return {k: map_space(function, x, *(v[k] for v in values)) for k, x in space.items()}

@@ -192,11 +192,7 @@ class JaxAdapter:
         return state, Step(obs, transition, jnp.ones_like(ended), info)
 
     def _restart(self, key: Key, ended: jax.Array, running: PyTree) -> PyTree:
-        """Resets the environments where `ended` is True, and returns `(obs, env_state)` for all.
-
-        The other environments keep their values from `running`, which is the `(obs, env_state)`
-        after the step.
-        """
+        """Resets the environments where `ended` is True, and returns `(obs, env_state)` for all."""
         if self._pool is None:
             return where_ended(ended, self._map_over_envs(self._reset_one, key), running)
         count = min(self._pool, self.num_envs or 1)
@@ -243,11 +239,7 @@ class JaxAdapter:
 
 
 def where_ended(ended: jax.Array, fresh: PyTree, running: PyTree) -> PyTree:
-    """Applies `jnp.where(ended, fresh, running)` to each array in two pytrees.
-
-    An environment whose episode ended gets its newly reset values from `fresh`, and the others keep
-    their values from `running`. The leading axes of every array must have the shape of `ended`.
-    """
+    """Applies `jnp.where(ended, fresh, running)` to each array in two pytrees."""
 
     def choose(new: jax.Array, old: jax.Array) -> jax.Array:
         return jnp.where(jnp.expand_dims(ended, range(ended.ndim, old.ndim)), new, old)
@@ -256,11 +248,7 @@ def where_ended(ended: jax.Array, fresh: PyTree, running: PyTree) -> PyTree:
 
 
 def _check_returned(function: str, values: Any, expected: str) -> tuple[Any, ...]:
-    """Returns `values`, the result of the user's `reset` or `step` function, as a tuple.
-
-    `expected` names the values that the function should return, as in "obs, state". Raises
-    TypeError if the number of values differs.
-    """
+    """Returns `values` as a tuple, if it has as many as `expected`, such as "obs, state", names."""
     if not isinstance(values, tuple | list) or len(values) != len(expected.split(",")):
         came = f"{len(values)} values" if isinstance(values, tuple) else type(values).__name__
         raise TypeError(f"{function} must return ({expected}), got {came}.")

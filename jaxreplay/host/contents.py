@@ -316,11 +316,6 @@ def _with_block(buffer: Buffer, block: _WaitingSteps) -> Buffer:
     return _append_to_some(buffer, block.envs, *written)
 
 
-# Adds steps to a few of a buffer's environments, at a cost that the others do not add to.
-#
-# The write sees a buffer of those environments alone, which shares the large arrays of the whole.
-
-
 class _SomeColumns(Columns):
     envs: jax.Array
 
@@ -336,7 +331,10 @@ class _SomeTree(SumTree):
 
 
 def _append_to_some(buffer: Buffer, envs: jax.Array, *steps: Any) -> Buffer:
-    """Does what `append` does, for steps whose axis 1 has the different environments `envs`."""
+    """Does what `append` does, for steps whose axis 1 has the different environments `envs`.
+
+    The write sees a buffer of those environments alone, which shares the large arrays of the whole.
+    """
 
     def is_shared(part: Any) -> bool:
         return isinstance(part, Columns | SumTree)

@@ -40,15 +40,7 @@ class NewSteps(NamedTuple):
 
 
 class Frames:
-    """The arrays of observations, which have one row for each handle.
-
-    Args:
-        spec: The shapes and dtypes of one observation.
-        num_envs: The number of environments.
-        slots: The number of rows for each environment.
-        frame_stack: How `read` arranges stacks of frames, or None.
-        directory: Where to keep the arrays as files, or None to keep them in RAM.
-    """
+    """The arrays of observations, in RAM or as files in `directory`, with a row for each handle."""
 
     def __init__(
         self,

@@ -68,10 +68,8 @@ def check_rate_limit(limit: RateLimit | None) -> RateLimit | None:
 class Balance:
     """Counts added transitions and sampled rows, and compares them with a `RateLimit`.
 
-    Args:
-        limit: The limit to hold.
-        stored: The number of transitions that were loaded from a checkpoint or a dataset. They
-            count towards `min_size`, but the learner does not have to catch up with the rest.
+    The `stored` transitions came from a checkpoint or a dataset. They count towards `min_size`, but
+    the learner does not have to catch up with the rest.
     """
 
     def __init__(self, limit: RateLimit, stored: int) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxreplay.aliases import Replay
+from jaxreplay.aliases import ReplayLike
 from jaxreplay.checks.arrays import format_bytes, size_of
 from jaxreplay.inspection.episodes import Episodes, episodes
 from jaxreplay.inspection.measure import Concentration, Field, measure_fields, measure_priorities
@@ -60,7 +60,7 @@ class Description:
         return "\n\n".join([self._table, *(warnings or ["No warnings."])])
 
 
-def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
+def describe(buffer: Buffer | Ring | Pool | ReplayLike) -> Description:
     """Summarizes what a buffer, ring or pool contains, and warns about likely mistakes.
 
     The summary says how full the buffer is, and gives each field's memory, range and number of NaN
@@ -82,7 +82,7 @@ def describe(buffer: Buffer | Ring | Pool | Replay) -> Description:
         >>> description.warnings[0].partition(".")[0]
         'reward has 1 NaN or infinite value'
     """
-    if isinstance(buffer, Replay):
+    if isinstance(buffer, ReplayLike):
         return buffer._inspect(describe)
     check_scannable("describe", buffer)
     counters, sizes = read_counters(buffer), np.asarray(Ranked(buffer, drawable=False).sizes)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from numpy.typing import NDArray
 
-from jaxreplay.aliases import Replay
+from jaxreplay.aliases import ReplayLike
 from jaxreplay.records import Index
 from jaxreplay.storage.read import BufferCursor, check_scannable, scan
 from jaxreplay.storage.store import Buffer
@@ -50,7 +50,7 @@ class Episodes(struct.PyTreeNode):
     index: Index
 
 
-def episodes(buffer: Buffer | Replay) -> Episodes:
+def episodes(buffer: Buffer | ReplayLike) -> Episodes:
     """Returns the length, total reward and ending of every episode that a buffer stores.
 
     The result includes episodes that are still running, and episodes whose first steps have been
@@ -72,7 +72,7 @@ def episodes(buffer: Buffer | Replay) -> Episodes:
         >>> stored.length.tolist(), stored.whole.tolist()
         ([3, 2], [True, False])
     """
-    if isinstance(buffer, Replay):
+    if isinstance(buffer, ReplayLike):
         return buffer._inspect(episodes)
     check_scannable("episodes", buffer, Buffer)
     reward_spec = buffer._spec.reward

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxreplay.aliases import Replay
+from jaxreplay.aliases import ReplayLike
 from jaxreplay.checks.packages import require
 from jaxreplay.checks.scalars import is_real
 from jaxreplay.inspection.episodes import Episodes, episodes
@@ -24,7 +24,7 @@ _MAX_LINES = 10  # the number of colours in matplotlib's default cycle
 _TIME_LABEL = "Steps added per environment"
 
 
-def plot(buffer: Buffer | Ring | Replay) -> Figure:
+def plot(buffer: Buffer | Ring | ReplayLike) -> Figure:
     """Draws a buffer's episode returns over time, its episode lengths and its priorities.
 
     Returns and lengths are those of the episodes that have ended and are stored from their first
@@ -48,7 +48,7 @@ def plot(buffer: Buffer | Ring | Replay) -> Figure:
         >>> [axes.get_title() for axes in figure.axes]
         ['Episode returns', 'Episode lengths']
     """
-    if isinstance(buffer, Replay):
+    if isinstance(buffer, ReplayLike):
         return buffer._inspect(plot)
     check_scannable("plot", buffer, Buffer | Ring)
     prioritized = buffer._prioritized

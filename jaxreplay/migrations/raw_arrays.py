@@ -159,16 +159,8 @@ def _find_widening(state: Mapping[str, Any], like: Store) -> Widening | None:
     return None
 
 
-# Looks up arrays in the nested dict that Flax or Orbax restores from a checkpoint.
-#
-# The error messages start in lower case, because callers put their own explanation in front.
-
-
 def look_up(state: Any, path: tuple[str, ...]) -> Any:
-    """Returns `state[path[0]][path[1]]...` from the nested dicts of a restored checkpoint.
-
-    If a key is missing, the ValueError lists the keys that are there instead.
-    """
+    """Returns `state[path[0]][path[1]]...` from the nested dicts of a restored checkpoint."""
     for depth, name in enumerate(path):
         # Flax restores a list as a dict with the keys "0", "1", ..., while Orbax restores it as a
         # list. Convert both to a dict with string keys, so that the same `path` works for either.

@@ -29,11 +29,7 @@ from jaxreplay.xla.indexing import after_prefetch, run_by_run
 
 
 class Columns(struct.PyTreeNode):
-    """Stores one pytree per step, such as the actions, in one large array for each leaf.
-
-    Values are read and written by environment and *slot*, which is a position in that environment's
-    circular storage.
-    """
+    """Stores one pytree per step, such as the actions, in one large array for each leaf."""
 
     items: PyTree  # the arrays, in the structure of the stored pytree
     # The number of steps that each environment can store. One more entry, at index `slots`, always
@@ -53,19 +49,12 @@ class Columns(struct.PyTreeNode):
         return self.map(lambda packing, _: packing.spec)
 
     def map(self, function: Callable[..., Any], *trees: PyTree) -> PyTree:
-        """Calls `function(packing, array, *leaves)` for each stored array, like `jax.tree.map`.
-
-        `packing` is the object that reads and writes that array, and `leaves` are the matching
-        leaves of `trees`.
-        """
+        """Calls `function(packing, array, *leaves)` for each stored array, like `jax.tree.map`."""
         packings = iter(self.packings)
         return jax.tree.map(lambda *leaves: function(next(packings), *leaves), self.items, *trees)
 
     def address(self, env: jax.Array, slot: jax.Array) -> jax.Array:
-        """Combines an environment and a position in its storage into one flat index.
-
-        `slot` may have more trailing axes than `env`, and `env` is then broadcast over them.
-        """
+        """Combines `env` and `slot` into one index. `slot` may have more trailing axes."""
         return jnp.expand_dims(env, range(env.ndim, slot.ndim)) * (self.slots + 1) + slot
 
     def write_address(self, at: Slots) -> jax.Array:
@@ -73,22 +62,14 @@ class Columns(struct.PyTreeNode):
         return jnp.where(at.used, self.address(at.envs, at.slot), -1)
 
     def read(self, env: jax.Array, slot: jax.Array, fused: bool = False) -> PyTree:
-        """Returns the values stored at position `slot` of environment `env`.
-
-        With `fused=True`, XLA may merge the read into the operation that uses its result. That is
-        faster when consecutive positions are read.
-        """
+        """Returns the values in `slot` of `env`. `indexing.take` explains `fused`."""
         address = self.address(env, slot)
         return self.map(
             lambda packing, array: decode(packing.read(array, address, fused), packing.spec.dtype)
         )
 
     def prefetched(self, env: jax.Array, slot: jax.Array) -> jax.Array:
-        """Returns `slot` unchanged, after making a CPU load the data at those positions into cache.
-
-        A later read of that data is then faster. `slot` has the shape `[time, ...]`, and its
-        positions are consecutive along the time axis.
-        """
+        """Returns `slot`, which is `[time, ...]`, after a CPU has cached its data."""
         pairs = zip(self.packings, jax.tree.leaves(self.items), strict=True)
         by_address = [array for packing, array in pairs if type(packing) is Natural]
         return after_prefetch(slot, by_address, self.address(env, slot))
@@ -102,10 +83,7 @@ class Columns(struct.PyTreeNode):
         return self.replace(items=self.map(write_leaf, items))
 
     def write_at(self, address: jax.Array, items: PyTree) -> Self:
-        """Writes `items` at the flat indices in `address`, which must not contain duplicates.
-
-        If a leaf of `items` is None, the matching stored array is left unchanged.
-        """
+        """Writes at addresses that are all different. A leaf that is None is left unchanged."""
 
         def write_leaf(packing: Natural, array: jax.Array, new: jax.Array | None) -> jax.Array:
             return array if new is None else packing.write(array, address, encode(new))

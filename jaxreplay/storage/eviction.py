@@ -164,13 +164,13 @@ class _Contest(NamedTuple):
     winner: jax.Array  # the next new item that replaces another, or the batch size if none does
 
 
-# The scores of a pool's items, in a tree that finds the lowest ones without reading them all.
-#
-# The tree has the shape of the sum tree in `priority_tree.py`, but each node holds the minimum of
-# its children. An empty slot has the score infinity, so it is never the one to be evicted.
-
-
 class ScoreTree(Tree):
+    """The scores of a pool's items, in a tree that finds the lowest ones without reading them all.
+
+    The tree has the shape of the sum tree in `priority_tree.py`, but each node holds the minimum of
+    its children. An empty slot has the score infinity, so it is never the one to be evicted.
+    """
+
     EMPTY = math.inf
 
     @staticmethod
@@ -208,16 +208,14 @@ def as_stored(score: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(jnp.where(score == 0, 0, score))
 
 
-# Tracks which slots of a pool hold items, and which item each slot holds.
-#
-# A pool fills its slots from 0 upwards, and afterwards overwrites them in any order. It is
-# described as one circular array whose oldest position never moves, so every sampler can count its
-# items as it counts a ring's. But whether an index is stale no longer follows from the slot's
-# position, so each slot counts the items that have been written to it.
-
-
 class Occupancy(Streams):
-    """The `Streams` of a pool. The generation in an item's index is `lap + writes[slot]`."""
+    """The `Streams` of a pool. The generation in an item's index is `lap + writes[slot]`.
+
+    A pool fills its slots from 0 upwards, and afterwards overwrites them in any order. It is
+    described as one circular array whose oldest position never moves, so every sampler can count
+    its items as it counts a ring's. But whether an index is stale no longer follows from the slot's
+    position, so each slot counts the items that have been written to it.
+    """
 
     # uint32: how many items each slot has received since the pool was created or cleared
     writes: Columns = struct.field(kw_only=True)

@@ -110,9 +110,8 @@ class Headers(struct.PyTreeNode):
             return headers._write_words(flag_address, word, flag, "add")
 
         def in_one_scatter(headers: Self) -> Self:
-            # Write the new step and the previous step's `truncated` flag in one scatter. This saves
-            # one of the 14 kernels that a GPU would launch to add and sample. `status` packs the
-            # previous step's number and flag into one integer, which follows the new step's values.
+            # One scatter for the new step and the previous step's `truncated` flag is one kernel
+            # launch fewer on a GPU. `status` is the previous step's word, with that flag set.
             status = step_before << _STEP_SHIFT | _TRUNCATED
             values = jnp.concatenate([_pack(header), status[None, :, None]], axis=-1)
             word = jax.lax.broadcasted_iota(jnp.int32, values.shape, 2)
@@ -167,17 +166,11 @@ def _from_words(words: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.lax.bitcast_convert_type(words, spec.dtype)
 
 
-# Stores rewards, discounts and flags for a buffer that was created with `differentiable=True`.
-#
-# An ordinary buffer stores a reward's bits in an integer array, next to the flags, and gradients do
-# not flow through integers. `FloatHeaders` keeps rewards and discounts in separate float arrays,
-# which costs more reads and writes.
-
-
 class FloatHeaders(struct.PyTreeNode):
-    """Stores each transition's reward, discount and flags, and lets gradients flow to the floats.
+    """`Headers` for a buffer with `differentiable=True`, with rewards and discounts kept as floats.
 
-    It has the same methods as `Headers`, which stores all of these fields as integers.
+    Gradients do not flow through the integers of `Headers`. Separate arrays cost more reads and
+    writes.
     """
 
     integers: Headers  # every field except the reward and the discount

@@ -68,19 +68,12 @@ def readable_slots_for(capacity_per_env: int, min_episode_length: int) -> int:
 
 
 def min_episode_length_for(capacity_per_env: int, readable: int) -> int:
-    """Returns the smallest `min_episode_length` for which `init` allocates `readable` observations.
-
-    This is the inverse of `readable_slots_for`. Both sizes are per environment.
-    """
+    """Returns the smallest `min_episode_length` that gives `readable` observations."""
     return max(-(-(capacity_per_env - 1) // max(readable - capacity_per_env - 1, 1)), 1)
 
 
 def slots_for(readable: int, frame_stack: FrameStack | None) -> int:
-    """Returns the length of one environment's array of observations.
-
-    The transitions themselves need `readable` observations. With frame stacking, the oldest
-    transition also needs the frames that came before its own.
-    """
+    """Returns an environment's number of slots, with room for the oldest stack's frames."""
     return readable + (frame_stack.size - 1 if frame_stack else 0)
 
 
@@ -93,8 +86,6 @@ def slots_taken(kept: jax.Array, begins: jax.Array) -> jax.Array:
 
 
 class Observations(struct.PyTreeNode):
-    """The observations of all environments in a buffer."""
-
     frames: Columns  # all stored observations, whether or not they are images
     newest_slot: jax.Array  # [num_envs]
     # A copy of each environment's latest `next_obs`. If the next step's `obs` differs from it, the
@@ -131,10 +122,9 @@ class Observations(struct.PyTreeNode):
     def find_beginnings(
         self, obs: PyTree, next_obs: PyTree, kept: jax.Array, was_running: jax.Array
     ) -> jax.Array:
-        """Returns a `[time, num_envs]` mask of the new steps that begin an episode.
+        """Marks the new steps that follow an episode's end, or an unflagged reset.
 
-        A step begins an episode if the previous episode has ended, or if the step's `obs` differs
-        from the previous `next_obs`.
+        A reset is unflagged if the step's `obs` differs from the previous `next_obs`.
         """
         if cumulative.is_all_true(kept):
             # Comparing in two parts avoids making a shifted copy of all the observations.
@@ -147,15 +137,11 @@ class Observations(struct.PyTreeNode):
         return kept & ~(was_running & _same_observation(previous, obs, kept.shape))
 
     def count_unreadable(self, slot: jax.Array, stored: jax.Array, taken: jax.Array) -> jax.Array:
-        """Counts the old transitions that must be evicted as new observations are written.
+        """Returns a running total of the old transitions whose `obs` is no longer `readable`.
 
-        A transition is evicted once its `obs` is not among the newest `self.readable` observations.
-
-        - `slot`, `[n, num_envs]`: where the n oldest transitions' `obs` are stored, oldest first.
-        - `stored`, `[n, num_envs]`: false where there is no such transition.
-        - `taken`, `[time, num_envs]`: the running total of observations that the new steps write.
-
-        Returns the running total of evictions, in the shape of `taken`.
+        `slot` has the `obs` slots of the oldest transitions, as `[n, num_envs]`, and `stored` says
+        which of those exist. `taken` is the running total of new observations, as `[time,
+        num_envs]`.
         """
         newer = wrap_backward(self.newest_slot[None], slot, self.slots)
         lost_at = jnp.where(stored, self.readable - newer, INT32_MAX)
@@ -166,11 +152,7 @@ class Observations(struct.PyTreeNode):
         return wrap_forward(self.newest_slot[None], slots_taken(kept, begins), self.slots)
 
     def write(self, obs: PyTree, next_obs: PyTree, at: Slots, begins: jax.Array) -> Self:
-        """Stores each step's `next_obs` at the position that `at` gives.
-
-        A step that begins an episode also stores its `obs`, one position earlier. Any other step's
-        `obs` is already there, as the previous step's `next_obs`.
-        """
+        """Stores each `next_obs` at `at`, and an episode's first `obs` one slot earlier."""
         before = Slots(wrap_backward(at.slot, 1, self.slots), begins)
         # The concatenation below could change the bits of a NaN in a low-precision dtype such as
         # bfloat16. So `encode` first reinterprets such values as integers.
@@ -225,24 +207,16 @@ class Observations(struct.PyTreeNode):
     def _stack_slots(
         self, stack: FrameStack, slot: jax.Array, step: jax.Array, valid: jax.Array
     ) -> jax.Array:
-        """Returns the position of each frame in the stack that ends at `slot`, oldest first.
+        """Returns the slots of the frames in the stack that ends at `slot`, oldest first.
 
-        Early in an episode, some frames are missing:
-
-        - With "zeros" padding, they get the position `self.slots`, which always holds zeros.
-        - Otherwise, they get the position of the episode's first frame.
+        A frame from before the episode's start is the blank slot, or else the episode's first
+        frame.
         """
         age = jnp.arange(stack.size - 1, -1, -1, dtype=jnp.int32)
         age = jnp.expand_dims(age, range(slot.ndim - 1))
         if stack.padding == "zeros":
             valid = valid & (age <= step)
         return jnp.where(valid, wrap_backward(slot, jnp.minimum(age, step), self.slots), self.slots)
-
-
-# Compares a step's `obs` with the previous `next_obs`, to detect resets that had no flag.
-#
-# If the two differ, the environment was reset, even if neither `terminated` nor `truncated` was
-# set.
 
 
 def _same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax.Array:
@@ -254,10 +228,6 @@ def _same_observation(left: PyTree, right: PyTree, rows: tuple[int, ...]) -> jax
 
 
 def _join_small_leaves(tree: PyTree, rows: tuple[int, ...]) -> list[jax.Array]:
-    """Returns the arrays in `tree`, concatenating small ones of the same dtype if there are many.
-
-    The caller compares the arrays one by one, which is slow to compile if there are many of them.
-    """
     large: list[jax.Array] = []
     small: dict[jnp.dtype, list[jax.Array]] = collections.defaultdict(list)
     for leaf in jax.tree.leaves(tree):
@@ -272,10 +242,7 @@ def _join_small_leaves(tree: PyTree, rows: tuple[int, ...]) -> list[jax.Array]:
 
 
 def _differs(a: jax.Array, b: jax.Array, row_axes: int) -> jax.Array:
-    """Returns whether `a` and `b` differ anywhere, for each entry of a batch.
-
-    The first `row_axes` axes are the batch axes, and they form the shape of the result.
-    """
+    """Returns whether `a` and `b` differ anywhere, for each entry of the first `row_axes` axes."""
     # The booleans are cast to integers as wide as the inputs, up to 32 bits. XLA uses a CPU's fast
     # vector instructions for the comparison only if those widths match.
     differ = (~same_values(a, b)).astype(f"uint{8 * min(a.dtype.itemsize, 4)}")

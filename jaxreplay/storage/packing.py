@@ -47,10 +47,9 @@ CPU_FAN_OUT = 8  # the number of children of each node of the sum tree
 
 @dataclasses.dataclass(frozen=True)
 class Natural:
-    """Stores one field's values for all steps in a plain array of shape `[steps, *value_shape]`.
+    """Stores one field's values in a plain array of shape `[steps, *value_shape]`.
 
-    CPUs and GPUs always use this arrangement, and the subclasses rearrange the values for TPUs.
-    Callers must convert values with `encode` before `write`, and with `decode` after `read`.
+    `write` takes values from `encode`, and `read` returns values for `decode`.
     """
 
     spec: jax.ShapeDtypeStruct  # the shape and dtype of one item, as users see it
@@ -76,10 +75,7 @@ class Natural:
         return indexing.take(array, address, fused)
 
     def write(self, array: jax.Array, address: jax.Array, values: jax.Array) -> jax.Array:
-        """Writes each of `values` at its position in `address`, skipping negative positions.
-
-        No position may appear twice.
-        """
+        """Writes at addresses that are all different, and skips the negative ones."""
         return indexing.put(array, address, values)
 
     def locate(self, address: jax.Array, element: jax.Array) -> tuple[jax.Array, ...]:
@@ -91,10 +87,7 @@ class Natural:
 
 
 class _InLanes(Natural):
-    """The base class of the TPU storage formats, which flatten each step's value to a vector.
-
-    A PRNG key is first converted to its raw integers, which then count towards the vector's length.
-    """
+    """The base class of a TPU's packings, which flatten each value or PRNG key to a vector."""
 
     @property
     def element_spec(self) -> jax.ShapeDtypeStruct:
@@ -154,10 +147,7 @@ class Flat(_InLanes):
 
 
 class Grouped(Flat):
-    """Stores values in a 2-D array, with the values of 128 steps end to end in each row.
-
-    This format is used when the single index of the 1-D `Flat` format would overflow int32.
-    """
+    """Stores 128 steps end to end in each row, if `Flat`'s single index would overflow int32."""
 
     @property
     def _groups_per_env(self) -> int:
@@ -187,16 +177,10 @@ class Stacked(Flat):
 
 
 def stored_dtype(dtype: Any) -> Any:
-    """Returns the dtype in which values of `dtype` are stored.
-
-    Most dtypes are stored as they are. These are stored as ordinary integers:
-
-    - bfloat16
-    - floats of up to 8 bits
-    - integers of under 8 bits
+    """Returns an ordinary integer dtype for bfloat16, float8 and int4, and else `dtype` itself.
 
     Some platforms cannot update those dtypes in place, even with bitcasts around the write. They
-    convert the whole array to a wider dtype and back. That is slow, and changes the bits of some
+    convert the whole array to a wider dtype and back, which is slow and changes the bits of some
     NaNs.
     """
     if dtype == jnp.bfloat16:
@@ -209,11 +193,7 @@ def stored_dtype(dtype: Any) -> Any:
 
 
 def encode(values: jax.Array) -> jax.Array:
-    """Converts values to their `stored_dtype`. Encoding twice is the same as encoding once.
-
-    A float such as bfloat16 becomes the integer with the same bits. An integer such as int4 becomes
-    an int8 with the same value. Ordinary dtypes are unchanged.
-    """
+    """Converts to `stored_dtype`. Floats keep their bits, and integers keep their values."""
     stored = stored_dtype(values.dtype)
     if stored == values.dtype:
         return values
@@ -223,7 +203,6 @@ def encode(values: jax.Array) -> jax.Array:
 
 
 def decode(values: jax.Array, dtype: Any) -> jax.Array:
-    """Converts the result of `encode` back to the original `dtype`."""
     if dtype == values.dtype:
         return values
     if jnp.issubdtype(dtype, jnp.floating):
@@ -233,11 +212,6 @@ def decode(values: jax.Array, dtype: Any) -> jax.Array:
 
 def _unsigned(floating: Any) -> Any:
     return jnp.dtype(f"uint{jnp.finfo(floating).bits}")
-
-
-# Chooses the array shapes and the width of the priority tree that suit a CPU, GPU or TPU.
-#
-# `init` makes the choice once. A buffer keeps its shapes if it is later moved to another device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -267,10 +241,7 @@ class Layout:
         return cls(fan_out, in_lanes=True)
 
     def packing(self, spec: jax.ShapeDtypeStruct, num_envs: int, slots: int) -> Natural:
-        """Chooses the array format for a field that stores `slots` values per environment.
-
-        `spec` is the shape and dtype of one value.
-        """
+        """Chooses the packing for a field that has `slots` values like `spec` per environment."""
         padded = Padded(spec, slots)
         if not self.in_lanes or not padded.width or not padded.element_spec.shape:
             return Natural(spec, slots)  # for scalar items, `Natural` already has a single axis
@@ -289,11 +260,7 @@ class Layout:
 
 
 def tree_size_for(capacity_per_env: int, fan_out: int) -> tuple[int, int]:
-    """Returns `(leaves per environment, depth)` for a buffer's priority sum tree.
-
-    The number of leaves is `capacity_per_env`, rounded up to fill whole subtrees. The depth is the
-    number of stored levels above the leaves.
-    """
+    """Returns a sum tree's leaves per environment, and its number of stored levels above them."""
     nodes, depth = capacity_per_env, 0
     while nodes > max(_TOP_WIDTH, fan_out):
         nodes, depth = -(-nodes // fan_out), depth + 1

@@ -62,7 +62,6 @@ def summarize(store: Any) -> str:
 
 
 def _has_leading_axes(axes: tuple[int, ...], leaf: Any) -> bool:
-    """Returns whether `leaf` is an array whose shape is `axes` plus at least one more axis."""
     return hasattr(leaf, "dtype") and leaf.ndim > len(axes) and leaf.shape[: len(axes)] == axes
 
 
@@ -74,7 +73,6 @@ def _is_readable(array: Any) -> bool:
 
 
 def _stored(sizes: Any) -> str:
-    """Returns the number of stored transitions as text, or "?" if `sizes` is traced or deleted."""
     if _is_readable(sizes):
         return f"{np.asarray(sizes).sum(dtype=np.int64):,}"
     return "donated; ?" if was_donated(sizes) else "?"
@@ -102,10 +100,8 @@ def _fields(store: Any) -> list[str]:
     return fields
 
 
-# Finds the mistakes that show in a buffer's counters and shapes, without reading its data.
-#
-# Printing a buffer and `describe` both report them. Each `..._warning` function returns a message
-# with the cause and the fix, or None if there is nothing to report.
+# Each `..._warning` function returns a message with a mistake's cause and fix, or None. They need
+# only a buffer's counters and shapes, so printing a buffer can afford them.
 
 
 class Counters(NamedTuple):

@@ -84,14 +84,10 @@ class Priorities(struct.PyTreeNode):
         leaving: Slots | None = None,
         completed: Slots | None = None,
     ) -> Self:
-        """Sets the priorities of newly added transitions, and zeroes those of removed transitions.
+        """Sets the priorities at the slots `new`, by default to the largest, and zeroes `leaving`.
 
-        `new` and `leaving` give the positions of the two kinds. If `priority` is None, the new
-        transitions get the largest priority seen so far.
-
-        With a `Starts` option, a transition's priority enters the sum tree only once the whole
-        sequence that starts there has been added. `completed` gives the positions of the
-        transitions whose sequences these new steps complete.
+        With a `Starts` option, a priority enters the sum tree only once its whole sequence has been
+        added. `completed` has the slots for which that has just happened.
         """
         largest, pending, default = self.largest, self.gate, self.largest.max()
         if priority is None:

@@ -124,12 +124,10 @@ class SumTree(Tree):
         return _running_sums(sibling_groups)[-1]
 
     def upper_levels(self, roots: int) -> list[jax.Array]:
-        """Computes the tree's highest levels, which sampling needs but which are not stored.
+        """Computes the levels from the roots' children down to `top`, as `[parents, fan_out]` each.
 
-        `roots` is 1 to sample from all environments together, or `num_envs` to give each
-        environment its own root. Each returned level has the shape `[parents, fan_out]`. The first
-        level holds the roots' children, and the last is `self.top`, the highest stored level,
-        padded with zeros.
+        `roots` is 1, or `num_envs` to give each environment its own root. Levels are padded with
+        zeros.
         """
         width, depth, fan_out = len(self.top) // roots, 1, self.fan_out
         while fan_out**depth < width:
@@ -154,16 +152,10 @@ def _running_sums(sibling_groups: jax.Array) -> list[jax.Array]:
     return list(itertools.accumulate(unstack(sibling_groups, axis=1)))
 
 
-# Samples transitions in proportion to their priorities, by walking down the sum tree.
-#
-# The tree stores *scaled priorities*, which are the priorities raised to the power `alpha`.
-
-
 class PrioritySearch:
-    """Samples transitions by priority from the sum tree of a prioritized buffer or ring.
+    """Walks down the sum tree. Each sample is drawn from one *group* of transitions.
 
-    Each sample is drawn from one *group* of transitions. With `per_env=True`, each environment is a
-    separate group. Otherwise there is one group, which contains all transitions.
+    With `per_env`, each environment is a group. Otherwise there is one group.
     """
 
     def __init__(self, streams: Streams, tree: SumTree, per_env: bool) -> None:
@@ -177,18 +169,11 @@ class PrioritySearch:
     def find(
         self, group: jax.Array, low: jax.Array, high: jax.Array, fractions: jax.Array
     ) -> tuple[Index, jax.Array]:
-        """Draws a batch of transitions, each from its own slice of the total priority.
+        """Draws transitions, and returns their `Index` and scaled priorities, or 0 for none.
 
-        Imagine the scaled priorities (`priority ** alpha`) laid end to end on a line from 0 to 1.
-        Sample i picks a uniform point between `low[i]` and `high[i]`, and gets the transition at
-        that point. With `per_env`, the line covers only environment `group[i]`. Otherwise `group`
-        is 0.
-
-        `fractions` has the shape `[levels of the tree, batch]`, and holds uniform random numbers
-        between 0 and 1. The other arrays are `[batch]`.
-
-        Returns the transitions' `Index` and scaled priorities. A scaled priority is 0 only if there
-        was nothing to draw.
+        Imagine the scaled priorities of `group[i]` laid end to end on a line from 0 to 1. Sample i
+        gets the transition at a uniform point between `low[i]` and `high[i]`. `fractions` has
+        uniform random numbers, as `[levels of the tree, batch]`.
         """
         tree, at = self._tree, _Interval(group, self.totals[group], low, high)
         levels = [*map(self._upper_level_reader, self._upper_levels)]
@@ -273,7 +258,7 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     for k in range(1, fan_out):
         child = jnp.where((ends[k] > starts[k]) & (starts[k] - low <= past_low), k, child)
     # `materialize_on_cpu` computes `node` once. Otherwise XLA would search for the child again for
-    # each of the other results. Without `by_scatter`, a prioritized step takes a quarter longer.
+    # each of the other results. Only `by_scatter` prevents all of those searches.
     node = materialize_on_cpu(at.node * fan_out + child, by_scatter=True)
 
     def of_child(values: Sequence[jax.Array]) -> jax.Array:

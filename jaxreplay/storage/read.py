@@ -40,12 +40,10 @@ _SHORT_WINDOW = 4
 
 
 class Ranked:
-    """Numbers each environment's transitions from 0, oldest first, so a sampler can pick by number.
+    """Numbers each environment's transitions by *rank*: from 0, oldest first.
 
-    A transition's number is called its *rank*. Two options leave transitions out:
-
-    - `drawable=True` numbers only the transitions that the buffer's `Starts` option allows.
-    - `newest=n` then keeps only the newest n per environment.
+    With `drawable`, only those that the `Starts` option allows are numbered. `newest` then keeps
+    only that many of each environment's newest.
     """
 
     def __init__(self, store: Store, *, drawable: bool, newest: jax.Array | None = None) -> None:
@@ -58,22 +56,16 @@ class Ranked:
             self.sizes -= self._older
 
     def index(self, env: jax.Array, rank: jax.Array, valid: jax.Array) -> Index:
-        """Returns the `Index` of transition number `rank` in environment `env`, where 0 is oldest.
-
-        Where `valid` is false, the index refers to no transition.
-        """
+        """Returns the `Index` of transition number `rank` of `env`, or of none if not `valid`."""
         rank = rank if self._older is None else rank + self._older[env]
         slot = (self._starts or self._streams).slot_at(env, rank)
         return self._streams.index(env, slot, valid)
 
     def identify_oldest(self) -> tuple[jax.Array, jax.Array]:
-        """Returns `(env_id, oldest_id)`, from which a validation split works out its two sides.
+        """Returns numbers for each environment and its oldest transition, for a validation split.
 
-        - `env_id` identifies the environment, and is unique across devices.
-        - `oldest_id` identifies the environment's oldest transition. The next transition has
-          `oldest_id + 1`, and so on, modulo 2**32.
-
-        A transition keeps its ID when older transitions are removed, so it never changes sides.
+        The first is unique across devices. The second counts up by one for each later transition,
+        modulo 2**32, and a transition keeps its number when older ones are removed.
         """
         streams = self._counted
         serial = streams.oldest_id
@@ -83,11 +75,10 @@ class Ranked:
 
 @dataclasses.dataclass(frozen=True)
 class Cursor:
-    """Points at a batch of transitions in a buffer or ring, and has methods to read their data.
+    """Points at a batch of transitions in a store, and reads their data.
 
-    Every array that a cursor reads has `valid.shape` as its leading axes. Where `valid` is false,
-    there is no transition to point at, and the data reads as zeros. A ring has no episodes, so the
-    methods treat all of an environment's items as one episode.
+    Whatever it reads has the leading axes `valid.shape`, and is zeros where `valid` is false. In a
+    ring, all of an environment's items count as one episode.
     """
 
     valid: jax.Array
@@ -103,10 +94,7 @@ class Cursor:
 
     @classmethod
     def at(cls, store: Store, index: Index, *, fused: bool = False) -> Self:
-        """Returns a cursor that points at the transitions of `index`.
-
-        Its `valid` is false for any transition that has been overwritten or removed.
-        """
+        """Returns a cursor at `index`, which is not `valid` where the index is stale."""
         env, slot, rank, valid = store._streams.locate(index)
         kind: Any = BufferCursor if store._has_episodes else cls
         return kind(valid, store, env, slot, rank, fused)
@@ -156,14 +144,10 @@ class Cursor:
         return dataclasses.replace(self, _slot=slot, _rank=self._rank + steps).only(self.valid)
 
     def index(self) -> Index:
-        """Returns the `Index` of the cursor's transitions."""
         return self._store._streams.index(self._env, self._slot, self.valid)
 
     def env(self) -> jax.Array:
-        """Returns the number of the environment that each transition came from.
-
-        If the buffer is sharded, the environments are numbered across all devices.
-        """
+        """Returns each transition's environment, numbered across all devices."""
         return jnp.where(self.valid, self._env + self._store._streams.first_env, 0)
 
     def age(self) -> jax.Array:
@@ -182,18 +166,13 @@ class Cursor:
         return jnp.where(self.valid, priorities.priority_of(scaled_priority), 0)
 
     def score(self) -> jax.Array:
-        """Returns each item's score, in a pool that has scores."""
         score = self._store._scores.get(self._env, jnp.where(self.valid, self._slot, 0))
         # `materialize` makes the read happen once, now. Otherwise XLA may repeat it after a later
         # write, and copy all scores to keep their old values.
         return jnp.where(self.valid, materialize(score), 0)
 
     def items(self, *indices: Index) -> tuple[Any, ...]:
-        """Returns `(items, *indices)`, where `items` is the ring's data at this cursor.
-
-        The returned indices equal the given ones, but XLA treats them as depending on this read. A
-        later write at those indices then runs after the read, so XLA does not copy the ring.
-        """
+        """Returns `(items, *indices)`, with the indices ordered after the read."""
         return _ordered_before(self.as_added(), indices)
 
     def weights(self, drawn: Draw) -> dict[str, ArrayOrNone]:
@@ -237,11 +216,7 @@ class BufferCursor(Cursor):
     """
 
     def header(self) -> Header:
-        """Returns each transition's small fields, such as its reward and flags.
-
-        The result also has the step's position in its episode, and the position at which its `obs`
-        is stored.
-        """
+        """Returns each transition's reward, flags, step number and the slot of its `obs`."""
         header = self._store._rows.read(self._env, self._slot, self._fused)
         if not self._fused:
             return header
@@ -264,12 +239,7 @@ class BufferCursor(Cursor):
         return self._store._action.read(self._env, self._slot, self._fused)
 
     def extras(self, *indices: Index) -> tuple[Any, ...]:
-        """Reads the transitions' `extras` field, and returns `(extras, *indices)`.
-
-        The indices keep their values, but XLA now treats them as depending on this read. Give them
-        to the user. A later `update_extras` at those indices then waits for the read, and needs no
-        copy of the stored extras.
-        """
+        """Returns `(extras, *indices)`, with the indices ordered after the read."""
         return _ordered_before(self._store._extras.read(self._env, self._slot), indices)
 
     def as_added(self) -> PyTree:
@@ -317,22 +287,14 @@ class BufferCursor(Cursor):
 
 
 def _ordered_before(read: PyTree, indices: tuple[Index, ...]) -> tuple[Any, ...]:
-    """Returns `(read, *indices)` with unchanged values, but makes the indices depend on `read`.
+    """Returns `(read, *indices)` unchanged, but makes the indices depend on the data `read`.
 
-    `read` is data that was read from a buffer. A later write at the indices must then wait for the
-    read, so XLA can write in place and does not copy the buffer.
+    A later write at the indices must then wait for the read, so XLA does not copy the buffer.
     """
     # `materialize_on_accelerator` computes `read` once. Otherwise a GPU could still repeat the read
     # after the write, and copy the stored array to keep its old values.
     read = materialize_on_accelerator(read)
     return read, *(index.replace(_slot=after(index._slot, read)) for index in indices)
-
-
-# Copies stored data to the host a chunk at a time, for functions that inspect all of it.
-#
-# This module numbers the stored transitions from 0, by environment and then from oldest to newest.
-# A transition's number is called its *position*. If two environments store 3 and 2 transitions, the
-# first has the positions 0 to 2, and the second has 3 and 4.
 
 
 def check_scannable(name: str, store: Any, kind: Any = Store) -> None:
@@ -362,18 +324,14 @@ def scan(
     spec: PyTree = None,
     positions: npt.NDArray[np.int64] | None = None,
 ) -> Iterator[tuple[npt.NDArray[np.int64], PyTree]]:
-    """Yields `(positions, data)` for one chunk of transitions after another, as NumPy arrays.
+    """Yields `(positions, read(cursor))` for one chunk of transitions after another, in NumPy.
 
-    Positions increase within a chunk. The chunks of a sharded buffer do not come in order, because
-    all shards are read at the same time.
+    A transition's *position* is its number among all stored ones, by environment and then from
+    oldest to newest. `positions` may select some, in increasing order. A sharded buffer's chunks do
+    not come in order.
 
-    Args:
-        store: A buffer or ring.
-        read: A function that reads the data at a cursor. It is compiled once for each function
-            object, so define it at the top level of a module.
-        spec: The shapes and dtypes of one transition's data. It determines how many transitions
-            fit in a chunk, and may be left out if the data is only a few numbers.
-        positions: The positions to read, in increasing order. By default, all are read.
+    `read` is compiled once for each function object, so define it at the top level of a module.
+    `spec` has the shapes of one transition's data, and may be left out if that is small.
     """
     shards = store._shards.count if store._shards else 1
     totals = np.asarray(store._streams.size).reshape(shards, -1).sum(1, dtype=np.int64)

@@ -37,12 +37,9 @@ RESIZED, _PASSES_PER_RESIZE = 2**31, 2**24
 
 
 class Slots(NamedTuple):
-    """A batch of positions in the environments' circular arrays, with a mask of which to write.
+    """Slots to write, of which those with `used=False` are skipped.
 
-    `slot` holds the positions. A position is skipped where `used` is false.
-
-    - If `env` is None, the arrays have the shape `[n, num_envs]`, with one column per environment.
-    - Otherwise, `env` gives the environment of every position, and any shape is allowed.
+    Without `env`, the arrays are `[n, num_envs]`. Otherwise `env` has each slot's environment.
     """
 
     slot: jax.Array
@@ -57,11 +54,7 @@ class Slots(NamedTuple):
 
 
 class Streams(struct.PyTreeNode):
-    """Records which part of each environment's circular array contains transitions.
-
-    An environment has `size` transitions, and the oldest is at position `tail`. All arrays have the
-    shape `[num_envs]`.
-    """
+    """Says which slots hold transitions: `size` of them from `tail` on. Arrays are `[num_envs]`."""
 
     tail: jax.Array
     # This starts at 1, and goes up each time `tail` wraps around to position 0. Do not rename
@@ -124,10 +117,7 @@ class Streams(struct.PyTreeNode):
         return wrap_forward(self.tail[env], rank, self.capacity_per_env)
 
     def index(self, env: jax.Array, slot: jax.Array, valid: jax.Array) -> Index:
-        """Returns the `Index` of the transitions stored at position `slot` of environment `env`.
-
-        Where `valid` is false, the index will never refer to any transition.
-        """
+        """Returns the `Index` of the transitions in `slot` of `env`, or of none if not `valid`."""
         tail, lap = self.tail[env], self.lap[env]
         if env.shape != slot.shape:
             # `slot` holds a sequence of steps for each entry of `env`. `materialize_on_cpu` looks
@@ -138,11 +128,9 @@ class Streams(struct.PyTreeNode):
         return Index(env, jnp.where(valid, slot, -1), lap + (slot < tail).astype(jnp.uint32))
 
     def locate(self, index: Index) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """Finds the transitions that `index` refers to, and returns `(env, slot, rank, valid)`.
+        """Returns `(env, slot, rank, valid)` for the transitions that `index` refers to.
 
-        `slot` is the position in the environment's array, and `rank` is the number of older
-        transitions there. `valid` is false if the transition has been overwritten or removed. `env`
-        and `slot` then point at a spare entry that always holds zeros.
+        `valid` is false if the index is stale. `env` and `slot` then point at a blank slot.
         """
         env, slot = index._env - self.first_env, index._slot
         tail = self.tail[env]
@@ -164,18 +152,12 @@ class Streams(struct.PyTreeNode):
         return (index._slot >= 0) & (index._lap != 0) & ((env < 0) | (env >= self.num_envs))
 
     def oldest(self, count: jax.Array, max_count: int) -> Slots:
-        """Returns the array positions of each environment's oldest `count` transitions.
-
-        `max_count` is a static upper bound on `count`, which determines the shape of the result.
-        """
+        """Returns each environment's `count` oldest slots. `max_count` is a static bound."""
         rank = jnp.arange(min(max_count, self.capacity_per_env), dtype=jnp.int32)[:, None]
         return Slots(wrap_forward(self.tail[None], rank, self.capacity_per_env), rank < count[None])
 
     def last_emptied(self, max_count: int) -> Slots:
-        """Returns up to `max_count` of the most recently emptied positions in each environment.
-
-        These are the empty positions just before the oldest transition in the circular array.
-        """
+        """Returns up to `max_count` of the empty slots just before each environment's oldest."""
         back = 1 + jnp.arange(min(max_count, self.capacity_per_env), dtype=jnp.int32)[:, None]
         empty = back <= (self.capacity_per_env - self.size)[None]
         return Slots(wrap_backward(self.tail[None], back, self.capacity_per_env), empty)
@@ -215,14 +197,7 @@ class Streams(struct.PyTreeNode):
 
 
 class Growth(NamedTuple):
-    """Describes how adding a batch of steps changes each environment's circular array.
-
-    - `before` says which positions were occupied before the add.
-    - `grown` says which are occupied after it.
-    - `new` has the new steps' positions.
-
-    `new`, `added_by` and `removed_by` have the shape `[time, num_envs]`.
-    """
+    """The slots before and after an add, and those of the new steps, as `[time, num_envs]`."""
 
     before: Streams
     grown: Streams
@@ -250,11 +225,7 @@ class Growth(NamedTuple):
         return (self.new.used & was_full).sum(0, dtype=jnp.int32)
 
     def preceding(self, steps: jax.Array) -> Slots:
-        """Returns the position of the transition before each new step where `steps` is true.
-
-        The result's `used` mask is also false if a later step of the same write overwrites that
-        transition.
-        """
+        """Returns the slot before each of the new `steps`, unless this write overwrites it."""
         capacity_per_env, later = self.before.capacity_per_env, cumulative.count_from(self.new.used)
         return Slots(
             wrap_backward(self.new.slot, 1, capacity_per_env), steps & (later < capacity_per_env)

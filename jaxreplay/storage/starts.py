@@ -57,10 +57,7 @@ def _interleave(
 
 
 class StartQueue(struct.PyTreeNode):
-    """Lists the transitions at which a sampled sequence may start, in one queue per environment.
-
-    The `Starts` option in `rule` decides which transitions these *starts* are. The oldest is first.
-    """
+    """Lists the transitions that the option `rule` allows to be sampled, oldest first."""
 
     streams: Streams  # where each queue begins in its own circular array, and the queue's length
     # The position in the buffer of each transition in the queue. This is None if those transitions
@@ -91,16 +88,10 @@ class StartQueue(struct.PyTreeNode):
     def update_windows(
         self, growth: Growth, marks: EpisodeMarks, stack_is_full: jax.Array, stack_size: int
     ) -> tuple[Self, Slots, Slots]:
-        """Updates the queue of allowed starts for fixed-length sequences, after steps were added.
+        """Updates the queue after an add, and returns it with the slots that left it and joined it.
 
-        `stack_is_full` is false for a new step that ends a sequence whose first frame stack is not
-        allowed. `stack_size` is the number of frames that such a stack must have, or 1.
-
-        Returns `(queue, left, joined)`:
-
-        - `queue` is the updated queue.
-        - `left` has the buffer positions where a sequence can no longer start.
-        - `joined` has the buffer positions that became allowed starts.
+        `stack_is_full` is false for a new step that ends a sequence whose first frame stack has
+        fewer than `stack_size` frames.
         """
         rule, kept, capacity = self.rule, growth.new.used, self.streams.capacity_per_env
         window, restarts = rule.burn_in + rule.length, marks.begins & (not rule.cross_episodes)
@@ -135,47 +126,27 @@ class StartQueue(struct.PyTreeNode):
         return queue._update(growth, *_interleave(interrupted, ended))
 
     def update_items(self, growth: Growth) -> tuple[Self, Slots, Slots]:
-        """Updates the queue of allowed sequence starts after items were added to a `Ring`.
-
-        A ring has no episodes, so this calls `update_windows` as if no step began an episode.
-        """
+        """Does what `update_windows` does, for a ring, in which no step begins an episode."""
         none, zeros = jnp.zeros_like(growth.new.used), jnp.zeros_like(growth.new.slot)
         return self.update_windows(growth, EpisodeMarks(zeros, zeros[0], *[none] * 3), ~none, 1)
 
     def update_after_pop(
         self, before: Streams, count: jax.Array, max_count: int
     ) -> tuple[Self, Slots]:
-        """Updates the queue after `pop` removed each environment's oldest `count` items.
-
-        Returns `(queue, leaving)`. `leaving` has the start positions of the sequences that lost an
-        item, and so can no longer be sampled.
-        """
+        """Returns the queue without the sequences that `pop` took an item of, and their slots."""
         leaving = self._leaving(before, count, max_count)
         return self.replace(
             streams=self.streams.remove_oldest(leaving.used.sum(0, jnp.int32))
         ), leaving
 
     def update_episodes(self, growth: Growth, marks: EpisodeMarks) -> tuple[Self, Slots, Slots]:
-        """Adds the episodes that just ended to the queue of episodes that may be sampled.
-
-        The queue lists an episode by the buffer position of its first step.
-
-        Returns `(queue, left, joined)`: the updated queue, the positions dropped, and the positions
-        added.
-        """
+        """Does what `update_windows` does, for the first steps of the episodes that have ended."""
         kept, capacity_per_env = growth.new.used, self.streams.capacity_per_env
 
         def ended(where: jax.Array, length: jax.Array, back: jax.Array) -> tuple[jax.Array, ...]:
-            """Finds where the episodes that just ended began.
+            """Returns the arguments of `_update` for the episodes that ended at the steps `where`.
 
-            `where` marks the new steps at which an episode ended. The episode has `length` steps,
-            and began `back` positions earlier.
-
-            Returns `(slot, eligible, still_stored)`:
-
-            - `slot` is the buffer position of the episode's first step.
-            - `eligible` is true if the episode is long enough, and was fully stored when it ended.
-            - `still_stored` is false if the rest of this add overwrites part of the episode.
+            Each has `length` steps, and began `back` slots earlier.
             """
             slot = wrap_backward(
                 growth.new.slot, jnp.minimum(back, capacity_per_env), capacity_per_env
@@ -192,14 +163,9 @@ class StartQueue(struct.PyTreeNode):
     def _update(
         self, growth: Growth, slot: jax.Array, eligible: jax.Array, still_stored: jax.Array
     ) -> tuple[Self, Slots, Slots]:
-        """Adds new sequence starts to the queue, and drops those whose sequence has lost a step.
+        """Adds each `eligible` slot to the queue, and drops the starts that have lost a step.
 
-        - `slot` has the buffer positions that might become starts.
-        - `eligible` marks the positions that do.
-        - `still_stored` is false if the same add also overwrote the sequence. Such a start is added
-          and dropped at once.
-
-        Returns `(queue, left, joined)`: the new queue, the starts dropped, and the starts added.
+        A start that is not `still_stored` was overwritten by the same add, and is dropped at once.
         """
         stays, max_count = eligible & still_stored, MAX_REMOVED_PER_STEP * len(growth.added_by)
         leaving = self._leaving(growth.before, growth.removed_by[-1], max_count)
@@ -216,13 +182,7 @@ class StartQueue(struct.PyTreeNode):
         return self.replace(streams=self.streams.cleared(), phase=jnp.zeros_like(self.phase))
 
     def _leaving(self, before: Streams, removed: jax.Array, max_count: int) -> Slots:
-        """Returns the sequence starts to drop when the oldest `removed` transitions are removed.
-
-        A start is dropped if any step of its sequence, including the burn-in, is among those
-        transitions.
-
-        `max_count` is a static upper bound on `removed`.
-        """
+        """Returns the starts whose windows have a step among the oldest `removed` transitions."""
         streams = self.streams
         rank = jnp.arange(min(max_count, streams.capacity_per_env), dtype=jnp.int32)[:, None]
         slot = self.slot_at(streams.envs[None], rank)

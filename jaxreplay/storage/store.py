@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from flax import struct
 from typing_extensions import Self
 
-from jaxreplay.aliases import REPLAY_ADVICE, AxisName, Device, PyTree, Replay, Shape
+from jaxreplay.aliases import REPLAY_ADVICE, AxisName, Device, PyTree, ReplayLike, Shape
 from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import INT32_MAX, switch
 from jaxreplay.options import FrameStack, Prioritized, Starts
@@ -60,7 +60,11 @@ Result = TypeVar("Result")
 
 
 class Store(struct.PyTreeNode):
-    """The base class of `Buffer`, `Ring` and `Pool`, with the fields that they all have."""
+    """The base class of `Buffer`, `Ring` and `Pool`, with the fields that they all have.
+
+    A name with an underscore is private to the package. Inside `shard_map`, the shapes and sizes
+    are those of one shard.
+    """
 
     _streams: Streams
     _counts: Counts
@@ -182,7 +186,7 @@ class Store(struct.PyTreeNode):
 
 
 def _as_one_shard(store: Store) -> Store:
-    """Returns the same buffer or ring without its record of how it is divided among devices."""
+    """Returns the same store without its record of how it is divided among devices."""
 
     def is_whole(part: Any) -> bool:
         return isinstance(part, Streams | Columns)
@@ -390,13 +394,7 @@ RingOrPool = TypeVar("RingOrPool", Ring, Pool)
 
 
 def check_store(value: Any, kind: Any = Store) -> None:
-    """Raises an error unless `value` is a usable instance of `kind`, such as `Buffer | Ring`.
-
-    A buffer is not usable in two cases:
-
-    - A call with `donate=True` deleted its arrays.
-    - It is a batch of buffers from `vmap`, used outside `vmap`.
-    """
+    """Raises unless `value` is a `kind`, and is neither donated nor a vmapped stack."""
     if not isinstance(value, kind):
         allowed = [each for each in (Buffer, Ring, Pool) if issubclass(each, kind)]
         name = allowed[0].__name__.lower()
@@ -407,7 +405,7 @@ def check_store(value: Any, kind: Any = Store) -> None:
                 " This function needs an order in time, which a pool's items do not have. Write to "
                 "a pool with insert, and read from it with sample, items or peek."
             )
-        if isinstance(value, Replay):
+        if isinstance(value, ReplayLike):
             hint = REPLAY_ADVICE
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}.{hint}")
     check_not_donated(value)
@@ -428,7 +426,6 @@ def check_not_donated(store: Store) -> None:
 
 
 def check_prioritized(store: Store, verb: str) -> None:
-    """Raises ValueError if `store` has no priorities. `verb` is "read" or "set"."""
     if store._priorities is None:
         name, maker = type(store).__name__.lower(), store._maker
         raise ValueError(
@@ -440,21 +437,13 @@ def check_prioritized(store: Store, verb: str) -> None:
 def compiled(
     *, returns: PyTree, static: tuple[str, ...] = (), **partitions: Partition
 ) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Returns a decorator that jits `function(store, *args)`, where `store` is a buffer or ring.
+    """Returns a decorator that jits `function(store, *args)`, and gives it the keyword `donate`.
 
-    The decorated function gains a keyword `donate`. With `donate=True`, XLA may reuse the store's
-    memory for the result, and the caller must not use the old store again.
-
-    If the store is sharded across devices, the function runs once on each device and sees only that
-    device's shard. `returns` and `partitions` matter only in that case.
-
-    Args:
-        returns: Which axis of the result is divided among the shards. This is a `Partition`, or a
-            pytree of partitions that matches the result.
-        static: The names of the arguments that determine shapes.
-        **partitions: For each named argument, which axis is divided among the shards. Every shard
-            gets a full copy of the other arguments. `Partition.BATCH` takes the batch's shape from
-            the index among these arguments, or else from an argument named `shape`.
+    `static` names the arguments that fix shapes. If the store is sharded, the function runs once on
+    each device and sees only that device's shard. `partitions` then says which axis of each
+    argument is divided among the shards, and `returns` says so for the result. Every shard gets all
+    of the other arguments. `Partition.BATCH` takes the batch's shape from the index among the
+    arguments, or else from an argument named `shape`.
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -490,11 +479,7 @@ def empty(
     differentiable: bool = False,
     rule: EvictionRule | None = None,
 ) -> AnyKind:
-    """Returns an empty store of the class `kind`, from arguments that are already checked.
-
-    `spec` gives the shapes and dtypes of one transition or item. `min_episode_length`,
-    `frame_stack` and `differentiable` apply only to a buffer, and `rule` only to a pool.
-    """
+    """Returns an empty store of the class `kind`, from arguments that are already checked."""
     all_envs, readable = num_envs or 1, readable_slots_for(capacity_per_env, min_episode_length)
     has_episodes = issubclass(kind, Buffer)
     shards = shards_for(device, num_envs, capacity_per_env * all_envs)

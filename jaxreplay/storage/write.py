@@ -35,10 +35,9 @@ def append(
     priority: jax.Array | None,
     cut: jax.Array | None = None,
 ) -> AnyStore:
-    """Returns `store` with the steps added. The steps are already checked, and time is axis 0.
+    """Returns `store` with checked steps added, in as many blocks as they need. Time is axis 0.
 
-    If there are too many steps for one write, they are split into several blocks. `cut` marks the
-    steps at which `resize` has truncated an episode.
+    `cut` marks the steps at which `resize` has truncated an episode.
     """
     (steps, cut), mask, priority = _with_env_axis(store, (steps, cut), mask, priority)
     return write_in_parts(_append_block, store, (steps, priority, cut), mask, _longest_block(store))
@@ -47,12 +46,7 @@ def append(
 def enqueue(
     ring: Ring, items: PyTree, mask: jax.Array | None, priority: jax.Array | None
 ) -> tuple[Ring, jax.Array]:
-    """Adds items with a leading time axis to a ring, but never overwrites stored items.
-
-    An item is rejected if its environment is already full.
-
-    Returns the new ring, and a mask that is true for the items that were added.
-    """
+    """Adds items to a ring without overwriting any, and also returns which items were added."""
     block = _block(ring, *_with_env_axis(ring, items, mask, priority))
     free = ring._capacity_per_env - ring._streams.size
     too_many = block.kept & (cumulative.count(block.kept) > free[None])
@@ -63,10 +57,7 @@ def enqueue(
 def _with_env_axis(
     store: Store, steps: PyTree, mask: jax.Array | None, priority: jax.Array | None
 ) -> tuple[PyTree, jax.Array, jax.Array | None]:
-    """Returns the arguments with leading axes `[time, num_envs]`, adding the second if needed.
-
-    If `mask` is None, it is replaced by a mask that is all true.
-    """
+    """Returns the arguments with the leading axes `[time, num_envs]`, and always a mask."""
     if store.num_envs is None:
         steps, mask, priority = jax.tree.map(lambda leaf: leaf[:, None], (steps, mask, priority))
     rows = jax.tree.leaves(steps)[0].shape[:2]
@@ -82,11 +73,7 @@ def _append_block(store: Any, data: PyTree, mask: jax.Array, _key: jax.Array | N
 
 
 def _block(store: Store, steps: PyTree, mask: jax.Array, priority: jax.Array | None) -> Block:
-    """Casts new steps to the stored dtypes, and works out which of the steps can be stored.
-
-    A step is marked as rejected if it has an integer that does not fit the stored dtype, or a
-    discount that is NaN or infinite.
-    """
+    """Casts new steps to the stored dtypes, and rejects overflows and non-finite discounts."""
     spec = store._spec
     has_discount = store._has_episodes and steps.discount is not None
     can_reject = has_discount or may_not_fit(steps, spec)
@@ -140,11 +127,7 @@ def write_in_parts(
 
 
 class Block(NamedTuple):
-    """New steps that are added to a buffer or ring together, with leading axes `[time, num_envs]`.
-
-    `kept` is true for the steps that will be stored. A step that the user masked out is neither
-    `kept` nor `rejected`.
-    """
+    """New steps that are written together. A masked step is neither `kept` nor `rejected`."""
 
     steps: PyTree
     kept: jax.Array
@@ -156,10 +139,10 @@ class Block(NamedTuple):
 
 
 def _longest_block(store: Buffer | Ring) -> int:
-    """Returns the largest number of steps per environment that can safely be written at once.
+    """Returns the most steps per environment that one write may have.
 
-    If more steps were written at once, the last ones could wrap around the circular storage. They
-    would then overwrite the first ones, or old transitions that the write still has to read.
+    More could wrap around, and overwrite the first steps or old ones that the write must still
+    read.
     """
     capacity_per_env = store._capacity_per_env
     if isinstance(store, Ring):
@@ -175,7 +158,6 @@ def _longest_block(store: Buffer | Ring) -> int:
 
 
 def _write_items(ring: Ring, block: Block) -> Ring:
-    """Returns `ring` after adding the items in `block`, which have the axes `[time, num_envs]`."""
     growth, shard_axis = ring._streams.grow(block.kept), ring._shard_axis()
     priorities, starts, leaving, completed = ring._priorities, ring._starts, None, None
     if starts is not None:
@@ -195,11 +177,10 @@ def _write_items(ring: Ring, block: Block) -> Ring:
 
 
 def _write_transitions(buffer: Buffer, block: Block) -> Buffer:
-    """Returns `buffer` after adding the steps in `block`, whose axes are `[time, num_envs]`."""
     steps, priorities = block.steps, buffer._priorities
     growth, begins, interrupts, plan = _plan(buffer, block)
     # Both expressions give the mask of steps to store. For a single step it is derived from
-    # `plan.slot`, because a constant `block.kept` makes a GPU launch 14 kernels where 13 would do.
+    # `plan.slot`, because a constant `block.kept` makes a GPU launch one more kernel.
     kept = block.kept if len(block.kept) > 1 else plan.slot >= 0
     streams, new = plan.streams, Slots(plan.slot, kept)
 
@@ -210,10 +191,8 @@ def _write_transitions(buffer: Buffer, block: Block) -> Buffer:
     header = Header(obs_slot, plan.step, *flags, steps.reward, steps.discount, block.cut)
     headers = buffer._rows.write_block(new, header, plan.to_truncate, plan.step_before)
 
-    # When observations run out of space, old transitions are evicted before anything overwrites
-    # them. `leaving` lists their positions, so that their priorities are set to zero and they are
-    # never sampled. An overwritten transition needs no such step, because its priority is
-    # overwritten too.
+    # Transitions that are evicted early are not overwritten, so `leaving` lists them to have their
+    # priorities set to zero.
     leaving = streams.last_emptied(MAX_REMOVED_PER_STEP * len(kept)) if buffer._can_evict else None
     starts, completed = buffer._starts, None
     if starts is not None:
@@ -256,11 +235,10 @@ def _write_transitions(buffer: Buffer, block: Block) -> Buffer:
 
 
 class _WritePlan(NamedTuple):
-    """Says where each new step will be stored, and gives the counters' values after the write.
+    """Where each new step will be stored, and the counters' values after the write.
 
-    On a GPU or TPU, `_plan` forces XLA to compute all of these arrays before anything is written.
-    Otherwise XLA would recompute them inside each write, and would have to copy the old counters so
-    that those later computations could still read them.
+    A GPU or TPU computes all of this before anything is written. Otherwise XLA would compute it
+    again inside each write, and would copy the old counters to do so.
     """
 
     # These arrays have the shape [num_envs]:
@@ -280,12 +258,10 @@ class _WritePlan(NamedTuple):
 
 
 def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, jax.Array, _WritePlan]:
-    """Decides where each new step in `block` will be stored, without writing anything.
+    """Decides where each new step will be stored, and returns `(growth, begins, interrupts, plan)`.
 
-    Returns `(growth, begins, interrupts, plan)`. `growth` records how many transitions each
-    environment gains and loses. `begins` is true for a step that begins an episode. `interrupts` is
-    true for a step that cuts the running episode short, either because the environment was reset
-    with no `terminated` or `truncated` flag, or because the step is invalid and cannot be stored.
+    `begins` marks the steps that begin an episode. `interrupts` marks those that cut the running
+    episode short, because they follow an unflagged reset or cannot be stored.
     """
     (steps, kept, rejected, *_), observations = block, buffer._observations
     # A rejected step is not stored and would leave a gap in its episode, so it ends the episode.
@@ -314,10 +290,7 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, jax.Array, _
 
 
 def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
-    """Returns how many transitions this write overwrites, evicts and rejects in each environment.
-
-    The amounts are added to the counters that `stats` reports.
-    """
+    """Returns what this write adds to each environment's counters."""
     rejected, overwritten = block.rejected, growth.overwritten
     if block.priority is not None:
         # A step with a NaN or infinite priority is stored, but its priority counts as rejected.
@@ -327,11 +300,7 @@ def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
 
 
 def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax.Array | None:
-    """Counts the old transitions that must be evicted because their `obs` is being overwritten.
-
-    The result has the shape `[time, num_envs]`, and entry t is the total for new steps 0 to t. The
-    result is None if the buffer has so much space for observations that it never evicts.
-    """
+    """Counts the old transitions that lose their `obs`, as a running total over the new steps."""
     if not buffer._can_evict:
         return None
     streams = buffer._streams
@@ -343,11 +312,7 @@ def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax
 def _start_has_full_stack(
     buffer: Buffer, headers: Headers | FloatHeaders, plan: _WritePlan, stack_size: int
 ) -> jax.Array:
-    """For each new step, checks the frame stack at the start of the sequence that this step ends.
-
-    The result is true if the sequence starts far enough into its episode that the stack needs no
-    padding, as `Starts(full_stack=True)` requires. Without that option, the result is all true.
-    """
+    """For each new step, checks `Starts.full_stack` for the sequence that ends with that step."""
     assert buffer._starts is not None
     rule, streams = buffer._starts.rule, buffer._streams
     if not rule.full_stack:
@@ -362,11 +327,9 @@ def _start_has_full_stack(
 
 
 def _look_back(buffer: Buffer) -> int:
-    """Returns how many steps back `add` must look to check `Starts(full_stack=True)`, or 0.
+    """Returns how far back `add` must read to check `Starts(full_stack=True)`, or 0.
 
-    The check needs to know how far into its episode a sequence's first step is. If sequences can
-    cross episodes, that number must be read from the transition stored `length - 1` steps back.
-    Otherwise it is just the new step's number minus `length - 1`, and nothing is read.
+    Only if sequences can cross episodes does the first step's number not follow from the last's.
     """
     rule = buffer._starts and buffer._starts.rule
     return rule.length - 1 if rule and rule.full_stack and rule.cross_episodes else 0

@@ -35,39 +35,24 @@ _FEW_PAIRS = 2**20
 
 
 def wrap_forward(slot: jax.Array, steps: jax.Array | int, length: jax.Array | int) -> jax.Array:
-    """Returns `(slot + steps) % length`, the position `steps` places later in a circular array.
-
-    `steps` must be from 0 to `length`. Unlike the plain formula, this function cannot overflow
-    int32.
-    """
+    """Returns `(slot + steps) % length` without overflow. `steps` must be from 0 to `length`."""
     return wrap_backward(slot, length - steps, length)
 
 
 def wrap_backward(slot: jax.Array, steps: jax.Array | int, length: jax.Array | int) -> jax.Array:
-    """Returns `(slot - steps) % length`, the position `steps` places earlier in a circular array.
-
-    `steps` must be from 0 to `length`.
-    """
+    """Returns `(slot - steps) % length`. `steps` must be from 0 to `length`."""
     slot = slot - steps
     return jnp.where(slot < 0, slot + length, slot)
 
 
 def divide(number: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """Returns `divmod(number, length)` for an int32 `number` that is not negative.
-
-    `jnp.divmod` gives the same result, but does extra work to handle negative numbers.
-    """
+    """Returns `divmod` of a `number` that is not negative, with less work than `jnp.divmod`."""
     quotient = jax.lax.div(number, jnp.int32(length))
     return quotient, number - quotient * length
 
 
 def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
-    """Works like `jnp.where(rows, chosen, otherwise)`, for a mask with fewer axes than `chosen`.
-
-    The mask `rows` lines up with the first axes of `chosen`. For example, a mask of shape `[batch]`
-    keeps or replaces whole observations in an array of shape `[batch, obs_dim]`. Multiplying by the
-    mask would not work, because `0 * NaN` is NaN.
-    """
+    """Works like `jnp.where`, for a mask `rows` that lines up with the first axes of `chosen`."""
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
 
 
@@ -77,11 +62,9 @@ def unstack(array: jax.Array, axis: int = 0) -> list[jax.Array]:
 
 
 def count_at_most(ascending: jax.Array, limit: jax.Array, copies: int = 1) -> jax.Array:
-    """Counts, for each element `x` of `limit`, the values in `ascending` that are `<= x`.
+    """Returns `jnp.searchsorted(ascending, limit, side="right")`, by the fastest method.
 
-    `ascending` must be sorted. The result is that of `jnp.searchsorted(ascending, limit,
-    side="right")`, computed by whichever method is fastest for the sizes. This function cannot see
-    the size of an enclosing `vmap`, so under `vmap` pass that size as `copies`.
+    Under `vmap`, pass the mapped size as `copies`, because this function cannot see it.
     """
 
     def search(method: str = "scan_unrolled") -> jax.Array:
@@ -158,11 +141,7 @@ def take_runs(array: jax.Array, start: jax.Array, length: int) -> jax.Array:
 
 
 def has_wide_entries(array: jax.Array) -> bool:
-    """Returns whether each `array[i]` has at least 1 KiB, as an image does.
-
-    At that size, reading `array[i]` spends more time copying bytes than waiting for the first byte
-    to arrive from memory.
-    """
+    """Returns whether each `array[i]` is so large that copying it takes longer than finding it."""
     return array.size * array.dtype.itemsize >= _WIDE_BYTES * len(array)
 
 

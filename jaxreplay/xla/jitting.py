@@ -16,15 +16,10 @@ Result = TypeVar("Result")
 def jit(
     *static: str, donate: bool = False
 ) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Returns a decorator that jits a function and always passes it JAX arrays.
+    """Returns a decorator that jits a function, with the arguments `static` static.
 
-    `jax.jit` converts Python numbers and NumPy arrays to JAX arrays, but not under
-    `jax.disable_jit()`. This decorator converts them in both cases.
-
-    Args:
-        *static: The names of the static arguments, which are neither traced nor converted.
-        donate: Whether the first argument is donated, which lets XLA reuse its memory for the
-            result.
+    Unlike `jax.jit`, it converts Python numbers and NumPy arrays to JAX arrays even under
+    `jax.disable_jit()`. `donate` donates the first argument.
     """
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -47,9 +42,5 @@ def _as_jax_array(leaf: Any) -> jax.Array:
 
 
 def jit_both_ways(function: Callable[..., Any], static: tuple[str, ...]) -> dict[bool, Any]:
-    """Returns two jitted versions of `function`, as the dict `{False: plain, True: donating}`.
-
-    The donating version lets XLA reuse the first argument's memory for the result. A caller picks a
-    version with its `donate` flag.
-    """
+    """Returns `function` jitted without and with donation, under the keys False and True."""
     return {donate: jit(*static, donate=donate)(function) for donate in (False, True)}

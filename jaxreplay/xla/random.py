@@ -48,7 +48,7 @@ def hashed(seed: jax.Array, counter: jax.Array) -> jax.Array:
 
 
 def expand(seed: jax.Array, count: int) -> jax.Array:
-    """Returns `count` random uint32 values, made from a `seed` of two uint32 values."""
+    """Returns `count` random words, made from a `seed` of two words."""
     return hashed(seed, jnp.arange(count, dtype=jnp.uint32))
 
 
@@ -138,7 +138,7 @@ def permute(position: jax.Array, size: jax.Array | int, words: jax.Array) -> jax
     """Shuffles the numbers 0 to `size - 1`, and returns where each number in `position` lands.
 
     `words` supplies the randomness. It is an array of random uint32 values, whose length
-    `words_for` gives. Calls with the same `words` and `size` use the same shuffle. Each number is
+    `words_to_permute` gives. Calls with the same `words` and `size` use the same shuffle. Each number is
     equally likely to land anywhere.
     """
     salts = words[1::2]

@@ -27,10 +27,7 @@ from jaxreplay.xla.versions import mark_as_varying, varying_axes
 
 
 class Partition(enum.Enum):
-    """Says which axis of an argument or a result is split across devices, for a sharded buffer.
-
-    Each device's part of an array is called a shard.
-    """
+    """Says which axis of an argument or a result is split across devices, for a sharded buffer."""
 
     REPLICATED = enum.auto()  # no axis is divided, and every shard has the whole array
     ENVS = enum.auto()  # axis 0 of [num_envs, ...], and of every array inside a buffer or ring
@@ -41,11 +38,7 @@ class Partition(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """Describes how a buffer or ring is split across devices.
-
-    The environments are divided equally along the axis `axis_name` of the device mesh `mesh`. Each
-    of the resulting parts is called a shard.
-    """
+    """Describes how a buffer or ring is split across devices."""
 
     mesh: Mesh | jax.sharding.AbstractMesh
     axis_name: AxisName
@@ -56,19 +49,11 @@ class Shards:
 
     @property
     def are_entered(self) -> bool:
-        """Whether the calling code is already running inside a `shard_map` over `axis_name`.
-
-        If so, the code sees only one device's part of the buffer, and needs no `shard_map` of its
-        own.
-        """
+        """Whether the caller is inside a `shard_map` over `axis_name`, and sees one shard."""
         return set(self._names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
     def sharding(self, partition: Partition, batch: Shape = ()) -> NamedSharding:
-        """Returns the JAX sharding that splits an array across devices as `partition` says.
-
-        `batch` is the shape of the sampled batch. The two `BATCH` partitions need it to find the
-        last batch axis, which is the axis that they split.
-        """
+        """Returns the JAX sharding that splits an array across devices as `partition` says."""
         axis = {
             Partition.REPLICATED: -1,
             Partition.ENVS: 0,
@@ -87,12 +72,7 @@ class Shards:
         returns: PyTree,
         batch: Shape = (),
     ) -> Any:
-        """Runs `function(*args)` with `jax.shard_map`, giving each device its own part of `args`.
-
-        `partitions` says which axis of each argument is split across the devices. `returns` says
-        along which axis the devices' results are joined. `batch` is the shape of the sampled batch,
-        if there is one.
-        """
+        """Runs `function(*args)` with `jax.shard_map`, for a sampled batch of the shape `batch`."""
         ins, outs = jax.tree.map(
             lambda partition: self.sharding(partition, batch), (partitions, returns)
         )
@@ -110,13 +90,7 @@ class Shards:
 
 
 class ShardedFunction:
-    """Runs `function(store, *args)` under jit, for a buffer or ring that is split across devices.
-
-    Each device calls `function` on its own part of the buffer, which is called a shard. `static`
-    names the static arguments. `partitions` says which axis of each other argument is split across
-    the devices, and `returns` says the same for the result. The decorator `storage.compiled`
-    creates this wrapper.
-    """
+    """Jits `function(store, *args)` so that it runs on each shard, for `store.compiled`."""
 
     def __init__(
         self,
@@ -222,11 +196,7 @@ def platform_of(device: Any) -> str:
 
 
 def make_on(device: Any, make: Callable[[PyTree], Any], given: PyTree) -> Any:
-    """Creates a buffer or ring on `device`, by calling `make(given)` there.
-
-    If `device` is a `NamedSharding`, each of its devices calls `make` to create its own part of the
-    buffer. That way, no device ever has to hold the whole buffer.
-    """
+    """Returns `make(given)` on `device`. With a sharding, each device makes only its own part."""
     if device is None:
         return make(given)
     if isinstance(device, jax.Device):
@@ -294,17 +264,10 @@ def is_pinned(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not is_traced(leaf) and versions.is_committed(leaf)
 
 
-# Helpers for code that runs once for each shard, which is one device's part of a buffer.
-#
-# Such code runs inside `shard_map`, or inside a `vmap` that has an `axis_name`.
-
-
 class MappedAxis(NamedTuple):
-    """Lets the same code handle a buffer on one device and a buffer split across devices.
+    """The `shard_map` or `vmap` axis along which a buffer is divided into shards.
 
-    `name` is the `shard_map` or `vmap` axis along which the buffer is split into parts, called
-    shards. `sum`, `max` and `min` combine a value from all the shards. If `name` is None, the
-    buffer is not split, and each method returns its argument unchanged.
+    `sum`, `max` and `min` combine a value from all shards. Without a `name`, they do nothing.
     """
 
     name: AxisName | None = None
@@ -329,10 +292,7 @@ class MappedAxis(NamedTuple):
         return key if self.name is None else jax.random.fold_in(key, jax.lax.axis_index(self.name))
 
     def own_shape(self, batch_shape: Shape) -> Shape:
-        """Returns the shape of the part of a batch that one shard (one device) samples.
-
-        The last axis is divided equally. With 4 shards, `(5, 256)` becomes `(5, 64)`.
-        """
+        """Returns the shape of the part of a batch that one shard (one device) samples."""
         if self.size == 1:
             return batch_shape
         _check_divides("batch_size's last axis", last_axis(batch_shape), self.size, self.name)

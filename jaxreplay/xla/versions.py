@@ -57,20 +57,13 @@ def varying_axes(array: jax.Array) -> frozenset[Any]:
 
 
 def mark_as_varying(array: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
-    """Tells JAX that `array` may differ from device to device along the mesh axes `axes`.
-
-    Inside `shard_map`, JAX records such axes in each array's type. The returned array has the same
-    values as `array`, and only its type changes.
-    """
+    """Records in the type of `array` that it may differ from device to device along `axes`."""
     lax: Any = jax.lax
     return lax.pcast(array, axes, to="varying") if _VERSION >= (0, 8, 2) else lax.pvary(array, axes)
 
 
 def is_committed(array: Any) -> bool:
-    """Returns whether `array` was explicitly placed on its devices, as by `jax.device_put`.
-
-    JAX calls such an array *committed*. `array` must not be a tracer.
-    """
+    """Returns whether `array` was explicitly placed on its devices, as by `jax.device_put`."""
     return getattr(array, "committed" if _VERSION >= (0, 4, 35) else "_committed")
 
 
@@ -127,11 +120,7 @@ def used_arguments(compiled: Any) -> list[Any]:
 
 
 def shape_and_dtype(info: Any) -> Any:
-    """Returns an object with the `shape` and `dtype` of one input array of a compiled function.
-
-    `info` is JAX's description of that array, from `compiled.args_info`. Some versions of JAX keep
-    the shape and dtype in `info.aval`, and others in `info` itself.
-    """
+    """Returns the shape and dtype in a leaf of `compiled.args_info`, wherever JAX keeps them."""
     return getattr(info, "aval", info)
 
 

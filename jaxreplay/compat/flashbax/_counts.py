@@ -73,11 +73,7 @@ def counts_of(state: Fields) -> RingCounts:
 
 
 def count_removed(state: Fields, count: jax.Array, max_length: int, overwritten: bool) -> Fields:
-    """Updates the state's counters for the removal of each environment's `count` oldest steps.
-
-    `overwritten` is true if new steps overwrote them, and false if they were read from a queue.
-    Returns a dict with the changed field, which is empty if the state has no counters.
-    """
+    """Returns the counters' field after the oldest `count` steps were overwritten, or else read."""
     if COUNTS not in state:
         return {}
     counts, count = counts_of(state), count.astype(jnp.uint32)
@@ -90,10 +86,7 @@ def count_removed(state: Fields, count: jax.Array, max_length: int, overwritten:
 
 
 def count_rejected(state: Fields, count: jax.Array) -> Fields:
-    """Adds `count` to the state's counter of priorities that were rejected as NaN or infinite.
-
-    Returns a dict with the changed field, which is empty if the state has no counters.
-    """
+    """Adds `count` to the state's counter of priorities that were rejected as NaN or infinite."""
     if COUNTS not in state:
         return {}
     counts = counts_of(state)

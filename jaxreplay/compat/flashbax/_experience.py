@@ -19,28 +19,18 @@ from jaxreplay.xla.indexing import put_columns, select, take, wrap_backward, wra
 Fields: TypeAlias = dict[str, Any]
 
 
-# Works out which positions of a state's `experience` hold steps, and in what order.
-#
-# `experience` has one row per environment, and all rows store equally many steps. When a row is
-# full, writing starts again at position 0. This is a row of length 4 after steps 0 to 5 were added:
-#
-#     step        4   5   2   3
-#     position    0   1   2   3       current_index is 2, and is_full is true
-#     rank        2   3   0   1       rank 0 is the oldest stored step
-
-
 class StoredSteps(NamedTuple):
-    """Describes which positions on the time axis of a state's `experience` hold steps.
+    """The `size` positions on the time axis that hold steps, from `oldest` up to before `head`.
 
-    The stored steps run from `oldest` up to just before `head`, wrapping around at the end of the
-    axis. These positions are the same for every environment.
+    `experience` has one row per environment, and all rows store equally many steps. When a row is
+    full, writing starts again at position 0. This is a row of length 4 after steps 0 to 5 were
+    added:
 
-    Attributes:
-        rows: The number of environments.
-        max_length: The number of steps that can be stored for each environment.
-        oldest: The position of the oldest stored step.
-        head: The position where the next step will be written.
-        size: The number of steps that are stored for each environment.
+        step        4   5   2   3
+        position    0   1   2   3       current_index is 2, and is_full is true
+        rank        2   3   0   1       rank 0 is the oldest stored step
+
+    They wrap around at `max_length`, and are the same in each of the `rows` environments.
     """
 
     rows: int
@@ -71,17 +61,11 @@ class StoredSteps(NamedTuple):
         return wrap_backward(position, self.oldest, self.max_length)
 
     def has_window(self, start: jax.Array, length: int) -> jax.Array:
-        """Returns whether a complete sequence of `length` steps begins at position `start`.
-
-        The result is false if the sequence would run past the newest stored step.
-        """
+        """Returns whether `length` steps are stored from position `start` on."""
         return self.rank_of(start) <= self.size - length
 
     def added(self, count: jax.Array | int) -> Self:
-        """Returns the positions and size after `count` more steps are added for each environment.
-
-        Steps that do not fit overwrite the oldest steps.
-        """
+        """Returns the positions and size after each environment gets `count` more steps."""
         overwritten = self.overwritten_by(count)
         return self._replace(
             oldest=self.position_of(overwritten),
@@ -97,10 +81,7 @@ class StoredSteps(NamedTuple):
         return self._replace(oldest=self.position_of(count), size=self.size - count)
 
     def as_fields(self, like: Fields) -> Fields:
-        """Converts these positions to a flashbax state's fields, such as `current_index`.
-
-        Only the fields that the state `like` has are returned, with the same dtypes as in `like`.
-        """
+        """Converts the positions to the fields that the state `like` has, in its dtypes."""
         values = {
             "current_index": self.head,
             "write_index": self.head,
@@ -115,11 +96,7 @@ class StoredSteps(NamedTuple):
 
 
 def shape_of(experience: PyTree, stack_axes: int = 0) -> tuple[int, int]:
-    """Returns the number of environments in `experience`, and the length of its time axis.
-
-    These are the first two axes of every array, after skipping `stack_axes` leading `vmap` axes.
-    Raises ValueError if the arrays disagree.
-    """
+    """Returns the two axes after the first `stack_axes`, which all arrays must share."""
     shapes = {jnp.shape(leaf)[stack_axes:][:2] for leaf in jax.tree.leaves(experience)}
     if len(shapes) != 1 or len(shape := next(iter(shapes))) != 2 or 0 in shape:
         raise ValueError(
@@ -160,13 +137,7 @@ def copied(batch: PyTree) -> PyTree:
 
 
 def as_steps(experience: PyTree, batch: PyTree, leading: Leading) -> tuple[PyTree, int]:
-    """Checks that `batch` matches the stored `experience`, and reshapes it for writing.
-
-    Returns `(new, count)`:
-
-    - `new` is the batch, with arrays of shape `[environments, count, ...]`.
-    - `count` is the number of new steps per environment.
-    """
+    """Returns `batch`, checked and reshaped to `[environments, count, ...]`, and `count`."""
     rows, max_length = shape_of(experience)
     if rows > 1 and (leading.into_one_row or not leading.batches):
         raise ValueError(f"This buffer adds to one row, but state.experience has {rows} rows.")
@@ -202,13 +173,7 @@ def step_spec(experience: PyTree) -> PyTree:
 
 
 class Drawn(NamedTuple):
-    """Says where in `experience` each sampled sequence is. Each array has the shape `[batch]`.
-
-    Attributes:
-        row: The sequence's environment.
-        start: The position of the sequence's first step on the time axis.
-        valid: False if there was no sequence to sample. Zeros are then read instead.
-    """
+    """Each sampled sequence's environment and first position. An invalid one is read as zeros."""
 
     row: jax.Array
     start: jax.Array
@@ -224,11 +189,7 @@ Reader: TypeAlias = Callable[[PyTree, Drawn, int], PyTree]
 def write_steps(
     experience: PyTree, steps: PyTree, start: jax.Array, fits: jax.Array | None = None
 ) -> PyTree:
-    """Returns `experience` with `steps` written along the time axis, from position `start` on.
-
-    The arrays in `steps` have the shape `[environments, time, ...]`. Writing wraps around at the
-    end of the time axis. If `fits` is false, nothing is written.
-    """
+    """Writes `[environments, time, ...]` from `start` on, wrapping around, if `fits` is true."""
     max_length = shape_of(experience)[1]
     time = jnp.arange(jax.tree.leaves(steps)[0].shape[1], dtype=jnp.int32)
     position = wrap_forward(start, time, max_length)
@@ -237,10 +198,7 @@ def write_steps(
 
 
 def read_windows(experience: PyTree, drawn: Drawn, length: int) -> PyTree:
-    """Reads the sampled sequences, as arrays of shape `[batch, length, ...]`.
-
-    `drawn` gives each sequence's environment and start position in `experience`.
-    """
+    """Reads the sampled sequences, as arrays of shape `[batch, length, ...]`."""
     max_length = shape_of(experience)[1]
     position = wrap_forward(
         drawn.start[:, None], jnp.arange(length, dtype=jnp.int32)[None], max_length
@@ -249,21 +207,14 @@ def read_windows(experience: PyTree, drawn: Drawn, length: int) -> PyTree:
 
 
 def read_step(experience: PyTree, drawn: Drawn, step: int) -> PyTree:
-    """Reads one step of each sampled sequence, as arrays of shape `[batch, ...]`.
-
-    `step` counts from the start of the sequence, so 0 reads the first step.
-    """
+    """Reads step number `step` of each sampled sequence, as arrays of shape `[batch, ...]`."""
     max_length = shape_of(experience)[1]
     address = drawn.row * max_length + wrap_forward(drawn.start, step, max_length)
     return _read(experience, address, drawn.valid, False)
 
 
 def read_all_rows(experience: PyTree, start: jax.Array, length: int, count: jax.Array) -> PyTree:
-    """Reads `length` consecutive steps of every environment, beginning at position `start`.
-
-    The arrays have the shape `[environments, length, ...]`. Only the first `count` steps are real,
-    and the rest are filled with zeros.
-    """
+    """Reads `length` steps of every environment from `start` on, with zeros after `count`."""
     rows, max_length = shape_of(experience)
     row, time = jnp.indices((rows, length), jnp.int32)
     address = row * max_length + wrap_forward(start, time, max_length)

@@ -128,12 +128,7 @@ class Heap(NamedTuple):
         return self.nodes[_first(self.depth) + leaf]
 
     def descendants(self, node: jax.Array, level: int, lower: int) -> jax.Array:
-        """Returns the values of each `node`'s descendants on level `lower` of the tree.
-
-        `node` numbers the nodes within `level`, and the root is level 0.
-
-        The result has the shape `[len(node), 2 ** (lower - level)]`.
-        """
+        """Returns the values on level `lower` below each `node` of `level`. The root is 0."""
         count = 2 ** (lower - level)
         return take_runs(self.nodes, _first(lower) + node * count, count)
 
@@ -293,10 +288,7 @@ def _sum(values: list[jax.Array]) -> jax.Array:
 
 
 def _non_negative(values: jax.Array) -> jax.Array:
-    """Replaces NaN and negative values by 0, so that they are never sampled.
-
-    The tree is a plain array that users can edit, so it may contain such values.
-    """
+    """Replaces NaN and negative values, which a user's edit may have left in the tree, by 0."""
     return jnp.where(values > 0, values, 0).astype(jnp.float32)
 
 

@@ -51,11 +51,7 @@ def add(
 def sample(
     state: Any, key: Key, batch_size: int, length: int, period: int, read: Reader
 ) -> tuple[PyTree, jax.Array, jax.Array]:
-    """Samples `batch_size` sequences by priority, and returns `(data, indices, probabilities)`.
-
-    The function `read` gathers the data from `state.experience`, as whole sequences, pairs or
-    single items.
-    """
+    """Returns `(data, indices, probabilities)`. `read` gathers whole sequences, pairs or items."""
     state, shape = _checked(state, length, period)
     batch_size = scalars.whole_number("batch_size", batch_size)
     return _sample(fields_of(state), scalars.prng_key(key, "rng_key"), batch_size, shape, read)
@@ -80,10 +76,7 @@ def set_priorities(
 
 
 def _checked(state: Any, length: int | None, period: int | None) -> tuple[Any, WindowShape]:
-    """Validates `state`, and returns it with the sequence length and period.
-
-    If `length` or `period` is None, the state's own value is used.
-    """
+    """Validates `state`, and returns it with the length and period, by default its own."""
     state = checked(state, PrioritisedTrajectoryBufferState, period)
     known, (rows, max_length) = _ring.window_shape(fields_of(state)), shape_of(state.experience)
     shape = WindowShape(
@@ -160,16 +153,16 @@ def _set_priorities(
     return changes | {"sum_tree_state": set_leaves(tree, leaves, values)}
 
 
-# Maps the sequences in a prioritised buffer to the leaves of its sum tree.
-#
-# The code calls a sequence of consecutive steps a *window*, and one environment's storage a *row*.
-# A sequence can start at every `period`-th position of a row. Its priority is kept in the same leaf
-# of the sum tree as in flashbax:
-#
-#     leaf = environment * sequences_per_environment + position // period
-
-
 class Windows:
+    """Maps the sequences in a prioritised buffer to the leaves of its sum tree.
+
+    The code calls a sequence of consecutive steps a *window*, and one environment's storage a
+    *row*. A sequence can start at every `period`-th position of a row. Its priority is kept in the
+    same leaf of the sum tree as in flashbax:
+
+        leaf = environment * sequences_per_environment + position // period
+    """
+
     def __init__(self, state: Fields, shape: WindowShape) -> None:
         self._length, self._period = shape
         self._extent = extent = StoredSteps.of(state)
@@ -177,14 +170,7 @@ class Windows:
         self.leaves = extent.rows * self._per_row
 
     def locate(self, leaf: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Finds the sequence whose priority is kept in the sum tree's leaf number `leaf`.
-
-        Returns `(env, start, stored)`:
-
-        - `env` is the sequence's environment.
-        - `start` is the position of its first step.
-        - `stored` is true if all its steps are in the buffer.
-        """
+        """Returns each leaf's environment and start, and whether its whole sequence is stored."""
         row, number = divide(leaf, self._per_row)
         start = number * self._period
         stored = self._extent.has_window(start, self._length) & (leaf < self.leaves)
@@ -195,14 +181,9 @@ class Windows:
         return jnp.where((leaf >= 0) & self.locate(jnp.maximum(leaf, 0))[2], leaf, -1)
 
     def changed_by_newest(self, count: int) -> tuple[jax.Array, jax.Array]:
-        """Finds the sequences whose priorities must be reset after an `add` of `count` steps.
+        """Finds the sequences that the last `count` steps completed or began to overwrite.
 
-        A sequence needs this if the new steps completed it or overwrote part of it.
-
-        Returns `(leaves, stored)`, both of shape `[environments, n]`:
-
-        - `leaves` has the sequences' leaf numbers in the sum tree, padded with -1.
-        - `stored` is true if a sequence is complete, and so can be sampled.
+        Returns their leaves, as `[environments, n]` and padded with -1, and which are complete.
         """
         if self._length - 1 <= count:
             starts = self._starts_before_head(count + self._length - 1, 0)
@@ -220,11 +201,7 @@ class Windows:
         return leaves, jnp.broadcast_to(stored, leaves.shape)
 
     def _starts_before_head(self, span: int, gap: int) -> jax.Array:
-        """Lists the allowed sequence starts among `span` recently written positions.
-
-        Those positions end `gap` steps before `head`, the next position to be written. A sequence
-        can start only at a multiple of the period. The result is padded with -1 to a fixed length.
-        """
+        """Lists the starts among `span` positions that end `gap` before `head`, padded with -1."""
         max_length = self._extent.max_length
         span = min(span, max_length)
         first = wrap_backward(self._extent.head, (span + gap) % max_length, max_length)

@@ -62,14 +62,10 @@ def with_ring(names: tuple[str, ...], given: Fields) -> Fields:
 
 
 def from_ring(ring: Any, names: tuple[str, ...], removed: Any, largest: Any) -> Fields:
-    """Returns the fields of a flashbax state that has the same steps and priorities as `ring`.
+    """Returns the fields `names` of a state with the steps and priorities of `ring`.
 
-    Args:
-        ring: A ring, which may be vmapped, or the result of `jax.eval_shape` for one.
-        names: The names of the fields that the state's class has.
-        removed: How many steps each environment has already overwritten or removed. This decides at
-            which position of the time axis the oldest stored step is put.
-        largest: The largest value that was ever set in the state's sum tree.
+    The ring may be vmapped, or have only shapes. The number of `removed` steps decides where the
+    oldest step goes. `largest` is the largest value that was ever set in the sum tree.
     """
     if not isinstance(ring, Ring) or ring.num_envs is None:
         raise TypeError(f"A state needs a ring that has num_envs, got {ring!r}.")
@@ -103,11 +99,7 @@ def window_shape(state: Fields) -> WindowShape:
 
 
 def _for_each(convert: Callable[..., Any], stack_axes: int, *args: Any) -> Any:
-    """Returns `convert(*args)`, vmapped over the first `stack_axes` axes of the arguments.
-
-    If the arguments contain `ShapeDtypeStruct`s instead of arrays, only the result's shapes are
-    computed.
-    """
+    """Returns `convert(*args)`, vmapped over `stack_axes` axes, or only its shapes for shapes."""
     for _ in range(stack_axes):
         convert = jax.vmap(convert)
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(args))
@@ -196,11 +188,7 @@ def _from_ring(
 
 
 class _RingContents:
-    """Reads a ring's items and priorities in the order in which they were added.
-
-    The methods take a vector `rank`, where 0 means each environment's oldest item, 1 the next
-    oldest, and so on. They return arrays with leading axes `[num_envs, len(rank)]`.
-    """
+    """Reads a ring's items and priorities by `rank`, as `[num_envs, len(rank), ...]`."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, streams, counts = ring, ring._streams, ring._counts

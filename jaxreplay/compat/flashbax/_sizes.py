@@ -90,11 +90,7 @@ def rows_and_length(
 
 
 def steps_for(minimum: Any) -> int:
-    """Rounds a minimum number of steps up to a whole number.
-
-    Programs often pass a float such as `min_length / num_envs`. Any other value is returned
-    unchanged.
-    """
+    """Rounds up a number of steps, which programs often compute as `min_length / num_envs`."""
     return math.ceil(minimum) if isinstance(minimum, float) and math.isfinite(minimum) else minimum
 
 

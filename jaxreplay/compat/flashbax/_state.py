@@ -28,13 +28,10 @@ from jaxreplay.xla.sharding import was_donated
 Experience = TypeVar("Experience")
 
 
-# The classes of the flashbax buffers' states.
-#
-# Do not rename their fields, because users' Orbax and Flax checkpoints contain those names.
-
-
 class State(Record):
     """The base class of the flashbax buffers' states.
+
+    Do not rename their fields, because users' Orbax and Flax checkpoints contain those names.
 
     A state can be constructed from its fields, by name or in order, or from one dict of its fields.
     It can also be constructed from a jaxreplay `Ring`, whose contents are then converted.
@@ -156,10 +153,7 @@ for _kind in KINDS:
 def empty_fields(
     example: PyTree, add_batch_size: int, max_length_time_axis: int, *indices: str
 ) -> Fields:
-    """Returns the fields of an empty state, with storage for steps that are shaped like `example`.
-
-    `indices` names the state's integer fields, such as "current_index". Each of them starts at 0.
-    """
+    """Returns the fields of an empty state. `indices` names the integers that start at 0."""
     spec, shape = (
         describe("experience", example),
         rows_and_length(add_batch_size, None, max_length_time_axis),
@@ -203,22 +197,12 @@ def _outline(fields: Fields) -> Any:
     return np.shape(fields["is_full"]), isinstance(fields["is_full"], jax.ShapeDtypeStruct)
 
 
-# Validates the state that a user passes to a buffer's functions.
-#
-# The state may be one of jaxreplay's, one of the real flashbax's, or a dict of the same fields.
-
-
 def checked(state: Any, kind: type[State], period: int | None = None, stacks: bool = False) -> Any:
-    """Returns `state` after checking that it has the fields of the class `kind`.
+    """Returns `state`, or a dict of its fields, as a state that has the fields of `kind`.
 
-    A dict of those fields, such as one restored from a checkpoint, is converted to a state object.
+    The state may be one of jaxreplay's, one of the real flashbax's, or a dict of the same fields.
 
-    Args:
-        state: The state that the user passed.
-        kind: The state class that the buffer's `init` returns.
-        period: The number of steps between the starts of sequences in a prioritised buffer. It is
-            used to rebuild the sum tree when `state` is a dict.
-        stacks: Whether to accept a state that has extra leading axes from `vmap` or `pmap`.
+    A dict's sum tree is rebuilt with `period`. `stacks` allows leading axes from `vmap` or `pmap`.
     """
     found = kind_of(state)
     if found is None or not issubclass(found, kind):
@@ -280,11 +264,7 @@ def from_dict(like: Any, fields: Fields) -> Any:
 
 
 def restore(saved: Mapping[str, Any], like: Any) -> Any:
-    """Returns a state of the same class as `like`, with the arrays in the nested dict `saved`.
-
-    `saved` comes from an Orbax or Flax checkpoint. Its arrays must have the same shapes as
-    `like`'s.
-    """
+    """Returns a state of the same class as `like`, with the arrays in the nested dict `saved`."""
     like = jax.eval_shape(lambda state: state, like)
     if "ring" in saved:
         return from_dict(like, to_dict(_from_release_0_2(saved, like)))

@@ -43,11 +43,7 @@ def sample(state: Any, key: Key, batch_size: int, length: int, period: int, read
 
 
 def append(state: Fields, new: PyTree, count: int) -> Fields:
-    """Writes `count` new steps per environment. In a full buffer, they overwrite the oldest.
-
-    `new` must already be validated. Its arrays have the shape `[environments, count, ...]`. Returns
-    a dict of the state's changed fields.
-    """
+    """Writes checked steps, as `[environments, count, ...]`, and returns the changed fields."""
     extent = StoredSteps.of(state)
     changes = extent.added(count).as_fields(state)
     changes |= count_removed(
