@@ -1,4 +1,18 @@
-"""Replay buffers for JAX, as pure functions that handle the ends of episodes correctly."""
+"""Replay buffers for JAX, as pure functions that handle the ends of episodes correctly.
+
+Most programs need only these ten names:
+
+- `Transition` is one step of an environment.
+- `init` creates an empty buffer.
+- `add` stores one step from each environment.
+- `can_sample` says whether the buffer has enough steps to start learning.
+- `sample` returns a batch of one-step or n-step transitions.
+- `sample_sequences` returns a batch of sequences, for recurrent agents.
+- `update_priorities` sets the priorities of a sampled batch.
+- `compute_gae` computes the advantages of a rollout.
+- `save` writes a buffer to a checkpoint.
+- `load` reads that checkpoint.
+"""
 
 from jaxreplay import datasets, envs, host, testing
 from jaxreplay.algorithms.epochs import draw_epoch, minibatches, num_batches

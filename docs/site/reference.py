@@ -217,16 +217,22 @@ def link(text: str, title: str) -> str:
 
 
 def contents() -> str:
-    rows = ["| Topic | Names |", "|---|---|"]
+    rows = ["These are all the names:", "", "| Topic | Names |", "|---|---|"]
     for topic, paths in TOPICS.items():
         links = [link(f"`{path.rpartition('.')[2]}`", heading(path)) for path in paths.split()]
         rows.append(f"| {link(topic, topic)} | {', '.join(links)} |")
     return "\n".join(rows)
 
 
+def first_names() -> str:
+    """Returns the list of names in the package's docstring, with a link on each name."""
+    text = (inspect.getdoc(jaxreplay) or "").partition("\n\n")[2]
+    return re.sub(r"`(\w+)`", lambda name: link(name[0], heading(name[1])), text)
+
+
 def render() -> str:
     """Returns the text of the whole page."""
-    blocks = [INTRODUCTION.strip(), contents(), TYPES.strip()]
+    blocks = [INTRODUCTION.strip(), first_names(), contents(), TYPES.strip()]
     for topic, paths in TOPICS.items():
         blocks.append(f"## {topic}")
         for path in paths.split():

@@ -138,8 +138,8 @@ def permute(position: jax.Array, size: jax.Array | int, words: jax.Array) -> jax
     """Shuffles the numbers 0 to `size - 1`, and returns where each number in `position` lands.
 
     `words` supplies the randomness. It is an array of random uint32 values, whose length
-    `words_to_permute` gives. Calls with the same `words` and `size` use the same shuffle. Each number is
-    equally likely to land anywhere.
+    `words_to_permute` gives. Calls with the same `words` and `size` use the same shuffle. Each
+    number is equally likely to land anywhere.
     """
     salts = words[1::2]
     # `materialize` makes XLA compute the pivots once. Otherwise XLA would compute them again for
