@@ -32,16 +32,18 @@ from jaxreplay.checkpoints.save_load import load, load_metadata, save
 from jaxreplay.checkpoints.upgrade import upgrade
 from jaxreplay.core.add import add, clear, extend
 from jaxreplay.core.create import init, init_ring
-from jaxreplay.core.finish_reads import finish_reads
+from jaxreplay.core.nstep import transitions
 from jaxreplay.core.pool import init_pool, insert, scores, update_scores
+from jaxreplay.core.prevent_copies import finish_reads
 from jaxreplay.core.queue import pop, push
 from jaxreplay.core.sample import sample, sample_sequences
 from jaxreplay.core.samplers import draw
+from jaxreplay.core.sequences import sequences
 from jaxreplay.core.size import can_sample, size, stats
 from jaxreplay.core.split import Split, validation_split
 from jaxreplay.core.staging import Staged, Staging
 from jaxreplay.core.update import update_extras, update_items, update_priorities, update_rewards
-from jaxreplay.core.views import items, locate, peek, priorities, sequences, shift, transitions
+from jaxreplay.core.views import items, locate, peek, priorities, shift
 from jaxreplay.inspection.describe import Description, describe
 from jaxreplay.inspection.episodes import Episodes, episodes
 from jaxreplay.inspection.plot import plot

@@ -84,8 +84,8 @@ The descriptions use these names for types:
 | `BatchSize` | An int, or a shape |
 | `AxisName` | The name of an axis of `vmap` or `shard_map` |
 | `Device` | A `jax.Device`, or a `NamedSharding` |
-| `AnyStore` | A `Buffer` or a `Ring`. The function returns the kind that you passed |
-| `AnyKind`, `RingOrPool` | The same, for a function that also takes a `Pool` |
+| `AnyStore` | A `Buffer`, a `Ring` or a `Pool`. The function returns the kind that you passed |
+| `BufferOrRing`, `RingOrPool` | The same, for a function that takes only those two |
 | `EvictionRule` | `Reservoir()` or `LowestScore()` |
 | `ReplayLike` | A `host.Replay` |
 | `AnyState`, `Like`, `Saved`, `Reads` | The type of an argument that its description explains |

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, Integer, Key, PyTree, Scalar
 from jaxreplay.checks import arrays, overflow, pytrees, scalars
+from jaxreplay.core.nstep import Horizon, check_horizon, read_transitions, sum_steps
 from jaxreplay.core.samplers import deal_rows
+from jaxreplay.core.sequences import read_sequences
 from jaxreplay.core.validate import as_draw
-from jaxreplay.core.views import Horizon, check_horizon, read_sequences, read_transitions, sum_steps
 from jaxreplay.records import Batch, Draw, Index, Transition
 from jaxreplay.storage.read import Cursor
 from jaxreplay.storage.store import Buffer, check_store, compiled
@@ -225,8 +226,8 @@ def _relabel(
     rows_key, goal_key = jax.random.split(buffer._shard_axis().own_key(key))
     if goal is None:
         goal = _choose_future(buffer, goal_key, drawn.index, None, "uniform")
-    reached = read_transitions(buffer, as_draw(goal), Horizon(most=1))
-    window = read_sequences(buffer, drawn, horizon.most, 0, False)
+    reached = read_transitions(buffer, as_draw(goal), Horizon(max_steps=1))
+    window = read_sequences(buffer, drawn, horizon.max_steps, 0, False)
     stored = Transition(**{name: getattr(window, name) for name in Transition.__dataclass_fields__})
 
     # Only a fraction `share` of the batch gets a new goal, but shapes must be static under `jit`.

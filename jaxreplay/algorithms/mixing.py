@@ -11,14 +11,10 @@ import jax.numpy as jnp
 
 from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar, Shape
 from jaxreplay.checks import arrays, scalars
+from jaxreplay.core.nstep import Horizon, check_horizon, compiled_transitions
 from jaxreplay.core.samplers import Request, compiled_draw, deal_rows
-from jaxreplay.core.views import (
-    PER_SEQUENCE,
-    Horizon,
-    check_horizon,
-    compiled_items,
-    compiled_transitions,
-)
+from jaxreplay.core.sequences import PER_SEQUENCE
+from jaxreplay.core.views import compiled_items
 from jaxreplay.records import Batch, Draw, Items, ItemSequence, Sequence
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store
 from jaxreplay.xla.indexing import select

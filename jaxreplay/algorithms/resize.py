@@ -22,7 +22,7 @@ from jaxreplay.storage.observations import USUAL_EPISODE_LENGTH, readable_slots_
 from jaxreplay.storage.packing import encode
 from jaxreplay.storage.read import BufferCursor, Cursor, check_scannable, scan
 from jaxreplay.storage.slots import Slots, Streams
-from jaxreplay.storage.store import AnyStore, Buffer, Pool, Store, compiled
+from jaxreplay.storage.store import Buffer, BufferOrRing, Pool, Store, compiled
 from jaxreplay.storage.write import append
 from jaxreplay.xla.indexing import wrap_backward
 from jaxreplay.xla.sharding import Partition, is_pinned, placed_like
@@ -31,13 +31,13 @@ Integers = npt.NDArray[np.int64]
 
 
 def resize(
-    buffer: AnyStore,
+    buffer: BufferOrRing,
     *,
     capacity: int | None = None,
     num_envs: int | None = None,
     min_episode_length: int | None = None,
     device: Device | None = None,
-) -> AnyStore:
+) -> BufferOrRing:
     """Returns a copy of a buffer or ring with another capacity or number of environments.
 
     The copy has the newest transitions that fit. Each keeps its priority, its whole frame stack and

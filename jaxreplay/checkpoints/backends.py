@@ -9,30 +9,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
-import logging
 import os
 import re
 import shutil
-import sys
-import time
 import urllib.request
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-import filelock
-
 from jaxreplay.checkpoints import background, manifest
 from jaxreplay.checkpoints.arguments import Json
-from jaxreplay.checkpoints.background import check_not_cancelled
+from jaxreplay.checkpoints.locking import locked
 from jaxreplay.checks.packages import require
 
 _LOCK, _LOAD_LOCK = "jaxreplay.lock", "jaxreplay.load.lock"
-
-_LOG = logging.getLogger("jaxreplay")
-# The seconds to wait before the first message, and between later messages.
-PATIENCE, REMINDER = 3.0, 60.0
 
 
 class Backend(Protocol):
@@ -181,9 +172,9 @@ class Folder:
         for folder in new_folders:
             _flush(folder.parent)
         if (self.path / _LOAD_LOCK).exists():
-            with _locked(self.path / _LOAD_LOCK):
+            with locked(self.path / _LOAD_LOCK):
                 pass  # This waits for a load that has paused the saves.
-        with _locked(self.path / _LOCK):
+        with locked(self.path / _LOCK):
             self._check_may_save()  # A later release may have saved while this save waited.
             self._remove_unused()
             try:
@@ -205,7 +196,7 @@ class Folder:
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError):  # Loading needs neither write permission nor locks.
                 if os.access(self.path, os.W_OK):
-                    held.enter_context(_locked(self.path / _LOAD_LOCK))
+                    held.enter_context(locked(self.path / _LOAD_LOCK))
             yield
 
     def _remove_unused(self) -> None:
@@ -258,59 +249,6 @@ def _flush(folder: Path) -> None:
         # Windows cannot open a folder, and some network file systems cannot flush one.
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP):
             raise
-
-
-@contextlib.contextmanager
-def _locked(file: Path) -> Iterator[None]:
-    """Holds a lock on `file`. The operating system releases the lock if the process dies."""
-    lock, due = filelock.FileLock(file), time.monotonic() + PATIENCE
-    while not acquire(lock, file, min(PATIENCE, 1)):
-        check_not_cancelled()
-        if time.monotonic() < due:
-            continue
-        _LOG.warning(
-            "jaxreplay is waiting for the lock %s, because another process is using this "
-            "checkpoint. If no such process is running on any machine, delete that file.",
-            file,
-        )
-        due = time.monotonic() + REMINDER
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def acquire(lock: filelock.BaseFileLock, file: Path, timeout: float) -> bool:
-    """Returns whether the lock was acquired within `timeout` seconds."""
-    try:
-        try:
-            lock.acquire(timeout)
-        except filelock.Timeout:
-            _check_flock_works(file)
-            return False
-    except (OSError, NotImplementedError) as error:
-        unsupported = errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS
-        if isinstance(error, OSError) and error.errno not in unsupported:
-            raise
-        raise OSError(
-            f"Cannot lock {file}, because its file system does not support file locks ({error}). "
-            f"Without a lock, two processes could destroy each other's data. Use another file "
-            f"system, or mount this one with locks (on Lustre, with the option flock)."
-        ) from error
-    return True
-
-
-def _check_flock_works(file: Path) -> None:
-    """Raises the system's own error. Older versions of filelock take any error for a held lock."""
-    if sys.platform != "win32":
-        import fcntl
-
-        busy = BlockingIOError, PermissionError, FileNotFoundError
-        with contextlib.suppress(*busy), file.open("r+b") as opened:
-            # A file with content is itself the lock. Where there is no `flock`, new versions of
-            # filelock create the file to lock it, and write the owner's name into it.
-            if not opened.read(1):
-                fcntl.flock(opened.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class Bucket:

@@ -9,19 +9,19 @@ from jaxreplay.aliases import ArrayLike, PyTree
 from jaxreplay.core.staging import Staged, reject_staged
 from jaxreplay.core.validate import CheckedSteps, check_steps
 from jaxreplay.records import Transition
-from jaxreplay.storage.store import AnyKind, AnyStore, Buffer, Ring, check_store, compiled
+from jaxreplay.storage.store import AnyStore, Buffer, BufferOrRing, Ring, check_store, compiled
 from jaxreplay.storage.write import append
 from jaxreplay.xla.sharding import Partition
 
 
 def add(
-    buffer: AnyStore,
+    buffer: BufferOrRing,
     transition: Transition | PyTree,
     *,
     mask: ArrayLike | None = None,
     priority: ArrayLike | None = None,
     donate: bool = False,
-) -> AnyStore:
+) -> BufferOrRing:
     """Adds one step from each environment to a buffer or ring.
 
     When an environment has reached its capacity, the new step overwrites its oldest step.
@@ -64,13 +64,13 @@ def add(
 
 
 def extend(
-    buffer: AnyStore,
+    buffer: BufferOrRing,
     transitions: Transition | Staged | PyTree,
     *,
     mask: ArrayLike | None = None,
     priority: ArrayLike | None = None,
     donate: bool = False,
-) -> AnyStore:
+) -> BufferOrRing:
     """Adds many consecutive steps from each environment to a buffer or ring.
 
     The result is exactly the same as calling `add` for each step, but `extend` is much faster.
@@ -112,7 +112,7 @@ def extend_with_cuts(
     return _extend(buffer, (*steps, cut) if cut.any() else steps, donate=True)
 
 
-def clear(buffer: AnyKind, *, donate: bool = False) -> AnyKind:
+def clear(buffer: AnyStore, *, donate: bool = False) -> AnyStore:
     """Removes everything from a buffer, ring or pool, and invalidates all sampled indices.
 
     The next step that you add begins a new episode. The default priority of new transitions goes
@@ -136,15 +136,15 @@ def clear(buffer: AnyKind, *, donate: bool = False) -> AnyKind:
 
 
 @compiled(step=Partition.ENVS, returns=Partition.ENVS)
-def _add(store: AnyStore, step: CheckedSteps) -> AnyStore:
+def _add(store: BufferOrRing, step: CheckedSteps) -> BufferOrRing:
     return append(store, *jax.tree.map(lambda leaf: leaf[None], step))
 
 
 @compiled(steps=Partition.ENVS_AFTER_TIME, returns=Partition.ENVS)
-def _extend(store: AnyStore, steps: CheckedSteps) -> AnyStore:
+def _extend(store: BufferOrRing, steps: CheckedSteps) -> BufferOrRing:
     return append(store, *steps)
 
 
 @compiled(returns=Partition.ENVS)
-def _clear(store: AnyKind) -> AnyKind:
+def _clear(store: AnyStore) -> AnyStore:
     return store._cleared()

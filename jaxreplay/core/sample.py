@@ -6,16 +6,11 @@ from typing import Any, overload
 
 from jaxreplay.aliases import AxisName, BatchSize, Integer, Key, Scalar, Shape
 from jaxreplay.checks import scalars
+from jaxreplay.core.nstep import Horizon, check_horizon, read_transitions
 from jaxreplay.core.samplers import Request, compiled_draw, draw_requested
+from jaxreplay.core.sequences import check_window, sequences
 from jaxreplay.core.split import Split, check_split, check_stays_on_side
-from jaxreplay.core.views import (
-    Horizon,
-    check_horizon,
-    check_window,
-    read_items,
-    read_transitions,
-    sequences,
-)
+from jaxreplay.core.views import read_items
 from jaxreplay.options import Starts
 from jaxreplay.records import Batch, Items, ItemSequence, Sequence
 from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, compiled
@@ -121,7 +116,7 @@ def check_sample(
     request = request.checked(buffer, shape)
     if request.split is not None:
         read = f"{'n_step' if max_n_step is None else 'max_n_step'}={max_n_step or n_step}"
-        check_stays_on_side(buffer, horizon.most, 0, False, read)
+        check_stays_on_side(buffer, horizon.max_steps, 0, False, read)
     return shape, request, horizon
 
 

@@ -19,7 +19,7 @@ from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.counters import Counts
 from jaxreplay.storage.slots import Slots
 from jaxreplay.storage.store import (
-    AnyKind,
+    AnyStore,
     Buffer,
     Pool,
     Ring,
@@ -37,8 +37,8 @@ _SomeLeaves: TypeAlias = list[jax.Array | None]
 
 
 def update_priorities(
-    buffer: AnyKind, index: Draw | Index, priority: ArrayLike, *, donate: bool = False
-) -> AnyKind:
+    buffer: AnyStore, index: Draw | Index, priority: ArrayLike, *, donate: bool = False
+) -> AnyStore:
     """Sets the priorities of stored transitions, typically to their latest TD errors.
 
     An index whose transition is no longer stored is ignored. If a transition appears more than
@@ -185,7 +185,7 @@ def _axes_of(index: Index) -> arrays.Axes:
 
 
 @compiled(index=Partition.BATCH, priority=Partition.BATCH, returns=Partition.ENVS)
-def _set_priorities(store: AnyKind, index: Index, priority: jax.Array) -> AnyKind:
+def _set_priorities(store: AnyStore, index: Index, priority: jax.Array) -> AnyStore:
     """Sets the priorities of the transitions at `index`."""
     assert store._priorities is not None
     priority, axis = jax.lax.stop_gradient(priority), store._shard_axis()
@@ -219,8 +219,8 @@ def _set_rewards(buffer: Buffer, index: Index, reward: jax.Array) -> Buffer:
 
 
 def _set_leaves(
-    store: AnyKind, columns: Columns, index: Index, leaves: _SomeLeaves
-) -> tuple[AnyKind, Columns]:
+    store: AnyStore, columns: Columns, index: Index, leaves: _SomeLeaves
+) -> tuple[AnyStore, Columns]:
     """Writes the `leaves` that fit their dtypes, and returns the counted `store` and `columns`."""
     env, slot, _, valid = store._streams.locate(index)
     specs, structure = jax.tree.flatten(columns.spec)

@@ -1,24 +1,20 @@
-"""The views, such as `transitions` and `sequences`, which read data at an `Index`.
+"""The views `items`, `peek`, `priorities` and `locate`, and `shift`, which moves an `Index`.
 
-A view makes no random choices. A sampler, such as `draw`, chooses the index.
+A view reads data at an `Index`. `nstep.py` and `sequences.py` have the other two views.
 """
 
 from __future__ import annotations
 
-import itertools
-import operator
-from typing import Any, overload
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
-from jaxreplay.aliases import AnyArray, ArrayLike, Integer, PyTree, Scalar
+from jaxreplay.aliases import AnyArray, ArrayLike, Integer
 from jaxreplay.checks import arrays, scalars
-from jaxreplay.checks.series import spread
 from jaxreplay.core.validate import as_draw
-from jaxreplay.records import Batch, Draw, Index, Items, ItemSequence, Location, Sequence
-from jaxreplay.storage.read import BufferCursor, Cursor, Ranked
+from jaxreplay.records import Draw, Index, Items, Location
+from jaxreplay.storage.read import Cursor, Ranked
 from jaxreplay.storage.store import (
     Buffer,
     Pool,
@@ -28,295 +24,11 @@ from jaxreplay.storage.store import (
     check_store,
     compiled,
 )
-from jaxreplay.xla.indexing import select, unstack
 from jaxreplay.xla.sharding import Partition
 
-# These fields of a `Sequence` or an `ItemSequence` have one value for each whole sequence, and so
-# have no time axis.
-PER_SEQUENCE = ("start", "weight", "probability")
-_MAX_LENGTH = 2**20
-
-
-def transitions(
-    buffer: Buffer,
-    index: Draw | Index,
-    *,
-    n_step: Integer = 1,
-    max_n_step: int | None = None,
-    gamma: Scalar | None = None,
-) -> Batch:
-    """Reads the transition at each index, optionally combining `n_step` steps into one.
-
-    An n-step transition has the first step's observation and action, the discounted sum of the
-    steps' rewards, and the last step's `next_obs`. It covers fewer than `n_step` steps if it
-    reaches the end of the episode, an unflagged reset, or the environment's newest transition. The
-    result's `steps` field gives the number of steps that it covers.
-
-    Args:
-        buffer: A buffer from `init`.
-        index: A `Draw` or an `Index`, of any shape. A `Draw`'s weights and probabilities are copied
-            to the result.
-        n_step: The largest number of steps to combine. It is static, unless you give `max_n_step`.
-        max_n_step: A static upper bound on `n_step`. Give it to let `n_step` be traced, as in a
-            schedule. A traced `n_step` is clipped to between 1 and `max_n_step`, and every call
-            costs as much as reading `max_n_step` steps.
-        gamma: The discount factor, a scalar in [0, 1]. It may be traced. It is required for more
-            than one step. Without it, the result's `discount` is None.
-
-    Returns:
-        A `Batch` whose leaves start with the shape of `index`. Where `index` is invalid or stale
-        (its transition is no longer stored), the row is zeros with `valid=False`.
-
-    Example:
-        >>> step = jrp.Transition(0, 0, 1.0, False, False, 1)
-        >>> buffer = jrp.add(jrp.init(step, 8), step)
-        >>> first = jrp.draw(buffer, jax.random.key(0), 1)
-        >>> buffer = jrp.add(buffer, step.replace(obs=1, next_obs=2))
-        >>> batch = jrp.transitions(buffer, first, n_step=3, gamma=0.5)
-        >>> batch.steps.item(), batch.reward.item(), batch.discount.item(), batch.next_obs.item()
-        (2, 1.5, 0.25, 2)
-    """
-    check_store(buffer, Buffer)
-    horizon = check_horizon(buffer, n_step, max_n_step, gamma)
-    return compiled_transitions(buffer, as_draw(index), horizon)
-
-
-def read_transitions(buffer: Buffer, drawn: Draw, horizon: Horizon) -> Batch:
-    """This is `transitions` without the checks and the jit."""
-    start = BufferCursor.at(buffer, drawn.index)
-    ahead = start.window(0, horizon.most)
-    headers, (extras, index) = ahead.header(), start.extras(drawn.index)
-    # `sum_steps` finds the end of an episode from `terminated` and `truncated` alone. That is
-    # enough: if an environment was reset with neither flag set, `add` marked the step before the
-    # reset as truncated.
-    outcome = sum_steps(ahead.valid, headers, horizon)
-    first = jax.tree.map(lambda leaf: leaf[0], headers)
-    return Batch(
-        obs=start.obs(first),
-        action=start.action(),
-        next_obs=start.obs(first, later=outcome["steps"]),
-        extras=extras,
-        index=index,
-        valid=start.valid,
-        **outcome,
-        **start.weights(drawn),
-    )
-
-
-compiled_transitions = compiled(drawn=Partition.BATCH, returns=Partition.BATCH)(read_transitions)
-
-
-class Horizon(struct.PyTreeNode):
-    """The options of an n-step transition. `most` steps are read, and `n_step` of them are summed.
-
-    `most` is static. `n_step` may be traced, and is None if all steps are summed.
-    """
-
-    most: int = struct.field(pytree_node=False)
-    n_step: jax.Array | None = None
-    gamma: jax.Array | None = None
-
-
-def check_horizon(store: Store, n_step: Any, max_n_step: Any, gamma: Any) -> Horizon:
-    most, n_step = scalars.horizon(n_step, max_n_step)
-    if not store._has_episodes and (most > 1 or n_step is not None or gamma is not None):
-        raise ValueError(
-            f"A {type(store).__name__.lower()} has no rewards or episodes, so n_step, max_n_step "
-            f"and gamma do not apply. Leave them out, or store transitions in a buffer from init."
-        )
-    if gamma is not None:
-        gamma = scalars.scalar("gamma", gamma, maximum=1)
-    elif most > 1:
-        name = "n_step" if max_n_step is None else "max_n_step"
-        raise ValueError(
-            f"{name}={most} needs gamma to discount the rewards. Pass one, such as gamma=0.99."
-        )
-    # An n-step transition comes from one environment, so there is no point in reading more steps
-    # than one environment can store.
-    return Horizon(min(most, store._capacity_per_env), n_step, gamma)
-
-
-def sum_steps(stored: jax.Array, steps: Any, horizon: Horizon) -> dict[str, Any]:
-    """Combines `steps` into an n-step transition's `steps`, `reward`, `discount` and flags.
-
-    The inputs are `[horizon.most, *batch, ...]`. The sum stops after `n_step` steps, at the end of
-    the episode, or at the last step that is `stored`.
-    """
-    time = jax.lax.broadcasted_iota(jnp.int32, stored.shape, 0)
-    last = jnp.where(steps.terminated | steps.truncated, time, len(stored)).min(0, keepdims=True)
-    if horizon.n_step is not None:
-        last = jnp.minimum(last, jnp.maximum(horizon.n_step, 1) - 1)
-    taken = stored & (time <= last)
-    count, terminated = taken.sum(0, dtype=jnp.int32), (taken & steps.terminated).any(0)
-    ends = {"steps": count, "terminated": terminated, "truncated": (taken & steps.truncated).any(0)}
-    if horizon.gamma is None:  # `gamma` is optional only for one step, which needs no sum.
-        return {"reward": steps.reward[0], "discount": None, **ends}
-
-    rewards, dtype = select(taken, steps.reward, 0), steps.reward.dtype
-    # The gradient of `gamma**0` is NaN at gamma = 0, so that power is computed as `1**0`.
-    exponent = jnp.arange(len(stored) + 1, dtype=dtype)
-    powers = jnp.where(exponent == 0, 1, horizon.gamma.astype(dtype)) ** exponent
-    discount = spread(jnp.where(terminated | (count == 0), 0, powers[count]), rewards[0])
-    if steps.discount is not None:
-        step_discounts = unstack(spread(select(taken, steps.discount, 1), rewards))
-        # `factors[k]` is the product of the discounts of the steps before step k, and `product`
-        # covers all steps. A Python loop computes them, because `jnp.cumprod` would launch extra
-        # kernels on a GPU.
-        *earlier, product = itertools.accumulate(
-            step_discounts, operator.mul, initial=jnp.ones_like(discount)
-        )
-        factors = jnp.stack(earlier)
-        # After a discount of 0, as when one agent dies, later rewards must not count. `where`
-        # removes them, because multiplying by 0 would not remove a NaN.
-        rewards, discount = factors * jnp.where(factors == 0, 0, rewards), product * discount
-    reward = (spread(powers[:-1], rewards) * rewards).sum(0)
-    return {"reward": reward, "discount": discount, **ends}
-
-
-@overload
-def sequences(
-    buffer: Buffer,
-    index: Draw | Index,
-    length: int,
-    *,
-    burn_in: int = 0,
-    cross_episodes: bool = False,
-) -> Sequence: ...
-@overload
-def sequences(
-    buffer: Ring,
-    index: Draw | Index,
-    length: int,
-    *,
-    burn_in: int = 0,
-    cross_episodes: bool = False,
-) -> ItemSequence: ...
-def sequences(
-    buffer: Buffer | Ring,
-    index: Draw | Index,
-    length: int,
-    *,
-    burn_in: int = 0,
-    cross_episodes: bool = False,
-) -> Sequence | ItemSequence:
-    """Reads a sequence of consecutive steps at each index, with time as the first axis.
-
-    Each sequence has `burn_in` steps before the index, followed by `length` steps that begin at the
-    index. A step that is not stored is returned as zeros with `valid=False`. So is a step of
-    another episode, unless you pass `cross_episodes=True`. To draw only complete sequences, make
-    the buffer with a `Starts`. To draw and read in one call, use `sample_sequences`.
-
-    Args:
-        buffer: A buffer from `init`, or a ring from `init_ring`.
-        index: A `Draw` or an `Index`, of any shape. A `Draw`'s weights and probabilities are copied
-            to the result.
-        length: The number of steps from the index on, including the step at the index. It is
-            static.
-        burn_in: The number of steps before the index, for warming up a recurrent state. It is
-            static, and `burn_in + length` may be at most 2**20.
-        cross_episodes: Whether a sequence continues into other episodes. The result's `is_first`
-            marks where each episode begins. A ring has no episodes, so its sequences are limited
-            only by what is stored.
-
-    Returns:
-        A `Sequence`, or an `ItemSequence` for a ring. Leaves that have a value for each step have
-        the shape `[burn_in + length, *index.shape, ...]`.
-
-    Example:
-        >>> step = jrp.Transition(1, 0, 1.0, False, False, 2)
-        >>> buffer = jrp.add(jrp.init(step, 8), step)
-        >>> first = jrp.draw(buffer, jax.random.key(0), ())
-        >>> buffer = jrp.add(buffer, step.replace(obs=2, terminated=True, next_obs=3))
-        >>> buffer = jrp.add(buffer, step.replace(obs=7, next_obs=8))
-        >>> window = jrp.sequences(buffer, first, 3)
-        >>> window.obs.tolist(), window.valid.tolist()
-        ([1, 2, 0], [True, True, False])
-        >>> jrp.sequences(buffer, first, 3, cross_episodes=True).is_first.tolist()
-        [True, False, True]
-    """
-    check_store(buffer, Buffer | Ring)
-    drawn = as_draw(index)
-    length, burn_in, cross_episodes = check_window(length, burn_in, cross_episodes)
-    if isinstance(buffer, Ring):
-        return _ring_sequences(buffer, drawn, length, burn_in)
-    return Sequence(**_sequence_fields(buffer, drawn, length, burn_in, cross_episodes))
-
-
-def check_window(length: Any, burn_in: Any, cross_episodes: Any) -> tuple[int, int, bool]:
-    length = scalars.whole_number("length", length)
-    burn_in = scalars.whole_number("burn_in", burn_in, minimum=0)
-    if burn_in + length > _MAX_LENGTH:
-        raise ValueError(
-            f"burn_in + length is {burn_in + length:,}, which is past the limit of 2**20 steps. "
-            "Read shorter sequences."
-        )
-    return length, burn_in, scalars.switch("cross_episodes", cross_episodes)
-
-
-def read_sequences(
-    buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
-) -> Sequence:
-    """This is `sequences` for a `Buffer`, without the checks and the jit."""
-    start = BufferCursor.at(buffer, drawn.index)
-    window = start.window(burn_in, length, fused=True)
-    headers = window.header()
-    if not cross_episodes:
-        # Mark the steps of other episodes as invalid. `time` is a step's offset from the drawn
-        # step, and `step` counts from 0 at the start of each episode. Two steps that are k apart
-        # are in the same episode exactly when the later one has `step >= k`. During burn-in (`time
-        # < 0`), the later of the two is the drawn step.
-        time = jax.lax.broadcasted_iota(jnp.int32, window.valid.shape, 0) - burn_in
-        step = headers.step
-        window = window.only(jnp.where(time < 0, step[burn_in][None] >= -time, step >= time))
-    valid, (extras, index, first) = window.valid, window.extras(window.index(), drawn.index)
-    return Sequence(
-        obs=window.obs(headers),
-        action=window.action(),
-        reward=select(valid, headers.reward, 0),
-        terminated=valid & headers.terminated,
-        truncated=valid & headers.truncated,
-        next_obs=window.obs(headers, later=1),
-        extras=extras,
-        is_first=valid & (headers.step == 0),
-        valid=valid,
-        index=index,
-        start=first,
-        discount=jax.tree.map(lambda each: select(valid, each, 0), headers.discount),
-        **start.weights(drawn),
-    )
-
-
-def _partitions(record: type[Sequence | ItemSequence]) -> dict[str, PyTree]:
-    """Says which axis of each field of `record` is divided among the shards."""
-    names = record.__dataclass_fields__
-    return {
-        name: Partition.BATCH if name in PER_SEQUENCE else Partition.BATCH_AFTER_TIME
-        for name in names
-    }
-
-
-@compiled(
-    drawn=Partition.BATCH,
-    returns=_partitions(Sequence),
-    static=("length", "burn_in", "cross_episodes"),
-)
-def _sequence_fields(
-    buffer: Buffer, drawn: Draw, length: int, burn_in: int, cross_episodes: bool
-) -> dict[str, PyTree]:
-    """Returns a `Sequence`'s fields as a dict, which has one structure even without a discount."""
-    return {**vars(read_sequences(buffer, drawn, length, burn_in, cross_episodes))}
-
-
-@compiled(
-    drawn=Partition.BATCH,
-    returns=ItemSequence(**_partitions(ItemSequence)),
-    static=("length", "burn_in"),
-)
-def _ring_sequences(ring: Ring, drawn: Draw, length: int, burn_in: int) -> ItemSequence:
-    start = Cursor.at(ring, drawn.index)
-    window = start.window(burn_in, length, fused=True)
-    data, index, first = window.items(window.index(), drawn.index)
-    return ItemSequence(data, window.valid, index, first, **start.weights(drawn))
+# The views, such as `transitions` and `sequences`, which read data at an `Index`.
+#
+# A view makes no random choices. A sampler, such as `draw`, chooses the index.
 
 
 def items(buffer: Buffer | Ring | Pool, index: Draw | Index) -> Items:

@@ -14,7 +14,8 @@ import filelock
 import jax
 import numpy as np
 
-from jaxreplay.checkpoints.backends import acquire, list_folder
+from jaxreplay.checkpoints.backends import list_folder
+from jaxreplay.checkpoints.locking import acquire
 from jaxreplay.checks.arrays import format_bytes, size_of
 
 _LOCK = "jaxreplay-replay.lock"

@@ -16,7 +16,7 @@ from jax.dtypes import canonicalize_dtype
 from jaxreplay.aliases import Device, PyTree
 from jaxreplay.checkpoints.background import with_x64_setting
 from jaxreplay.checks import scalars
-from jaxreplay.core.views import PER_SEQUENCE
+from jaxreplay.core.sequences import PER_SEQUENCE
 from jaxreplay.records import ItemSequence, Sequence
 
 # Python cannot interrupt a call in another thread. A call that is waiting for data may never

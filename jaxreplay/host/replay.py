@@ -19,11 +19,11 @@ from jaxreplay.aliases import ArrayLike, BatchSize, Integer, Key, PyTree, Scalar
 from jaxreplay.checks import scalars
 from jaxreplay.core.sample import check_sample, check_sequences, compiled_sample
 from jaxreplay.core.samplers import Request, draw_requested
+from jaxreplay.core.sequences import read_sequences
 from jaxreplay.core.size import can_sample, size, stats
 from jaxreplay.core.split import Split
 from jaxreplay.core.staging import Staged
 from jaxreplay.core.update import update_extras, update_priorities, update_rewards
-from jaxreplay.core.views import read_sequences
 from jaxreplay.datasets.load import load_arrays
 from jaxreplay.datasets.sources import Data
 from jaxreplay.host import placeholders, saving

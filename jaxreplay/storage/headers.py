@@ -3,7 +3,7 @@
 The fields lie next to each other in int32 values, called *words*, so one memory access reads all:
 
     word    0            1                                        2 ...
-          [ obs_slot   | cut, step << 2, truncated, terminated  | the bits of reward, discount ]
+          [ obs_slot   | cut, step, truncated, terminated       | the bits of reward, discount ]
 """
 
 from __future__ import annotations
@@ -25,11 +25,9 @@ from jaxreplay.storage.slots import Slots
 from jaxreplay.xla.barriers import after, materialize
 from jaxreplay.xla.indexing import put
 
-# A step's position in its episode is capped at this value, because the position shares one int32
-# with the `terminated` and `truncated` flags.
+# The second word, the *status*, has `cut` in bit 31, `step` in bits 30 to 2, `truncated` in bit 1
+# and `terminated` in bit 0. A step's number is therefore capped.
 MAX_STEP = 2**29 - 1
-# Each transition's small fields are stored as a vector of int32s. These are the fields' indices in
-# that vector. The status combines the step number and the two flags.
 _OBS_SLOT, _STATUS, _REWARD = 0, 1, 2
 _TERMINATED, _TRUNCATED, _STEP_SHIFT = 0b01, 0b10, 2
 
@@ -43,8 +41,8 @@ class Header(NamedTuple):
     truncated: jax.Array
     reward: jax.Array
     discount: jax.Array | None
-    # Whether `resize` truncated the episode here, so that it is only a part of an episode. This is
-    # the sign bit of the status. None stands for all false.
+    # Whether this is the last step of an incomplete episode, from `resize` or from a dataset. None
+    # stands for all false.
     cut: jax.Array | None = None
 
     @property
@@ -98,7 +96,7 @@ class Headers(struct.PyTreeNode):
 
         The transitions at `to_truncate` must have neither `terminated` nor `truncated` set yet.
         `step_before` is, for each environment, the position in its episode of the last transition
-        stored before this write.
+        stored before this write, or -1 if that episode has ended.
         """
         address, flag_address = map(self.write_address, (at, to_truncate))
 

@@ -1,6 +1,6 @@
 """The sum tree of a prioritized buffer or ring, with one leaf for each transition it can store.
 
-A leaf holds a transition's priority raised to the power `alpha`, and every other node holds the sum
+A leaf holds a transition's scaled priority, and every other node holds the sum
 of its `fan_out` children. The levels above `top` are not stored, but are computed each time a batch
 is sampled. This tree has a fan-out of 2, and two environments of 4 transitions each:
 
@@ -163,7 +163,8 @@ class PrioritySearch:
         self.groups = streams.num_envs if per_env else 1
         self._upper_levels = self._tree.upper_levels(self.groups)
         self.depth = len(self._upper_levels) + len(self._tree.levels)
-        # The sum of `priority ** alpha` for each environment if `per_env`, or else one overall sum.
+        # The sum of the scaled priorities for each environment if `per_env`, or else one overall
+        # sum.
         self.totals = _running_sums(self._upper_levels[0])[-1]
 
     def find(
@@ -173,7 +174,8 @@ class PrioritySearch:
 
         Imagine the scaled priorities of `group[i]` laid end to end on a line from 0 to 1. Sample i
         gets the transition at a uniform point between `low[i]` and `high[i]`. `fractions` has
-        uniform random numbers, as `[levels of the tree, batch]`.
+        uniform random numbers, as `[levels of the tree, batch]`, because `_descend` draws anew on
+        each level.
         """
         tree, at = self._tree, _Interval(group, self.totals[group], low, high)
         levels = [*map(self._upper_level_reader, self._upper_levels)]

@@ -172,8 +172,8 @@ class Cursor:
         return jnp.where(self.valid, materialize(score), 0)
 
     def items(self, *indices: Index) -> tuple[Any, ...]:
-        """Returns `(items, *indices)`, with the indices ordered after the read."""
-        return _ordered_before(self.as_added(), indices)
+        """Returns the items and the `indices`. A later write at those waits for this read."""
+        return _wait_for_read(self.as_added(), indices)
 
     def weights(self, drawn: Draw) -> dict[str, ArrayOrNone]:
         """Returns the draw's `weight` and `probability`, set to 0 where the cursor is invalid."""
@@ -239,8 +239,8 @@ class BufferCursor(Cursor):
         return self._store._action.read(self._env, self._slot, self._fused)
 
     def extras(self, *indices: Index) -> tuple[Any, ...]:
-        """Returns `(extras, *indices)`, with the indices ordered after the read."""
-        return _ordered_before(self._store._extras.read(self._env, self._slot), indices)
+        """Returns the extras and the `indices`. A later write at those waits for this read."""
+        return _wait_for_read(self._store._extras.read(self._env, self._slot), indices)
 
     def as_added(self) -> PyTree:
         store, env, slot = self._store, self._env, self._slot
@@ -286,7 +286,7 @@ class BufferCursor(Cursor):
         return jax.lax.fori_loop(jnp.int32(0), bits, try_bit, none)
 
 
-def _ordered_before(read: PyTree, indices: tuple[Index, ...]) -> tuple[Any, ...]:
+def _wait_for_read(read: PyTree, indices: tuple[Index, ...]) -> tuple[Any, ...]:
     """Returns `(read, *indices)` unchanged, but makes the indices depend on the data `read`.
 
     A later write at the indices must then wait for the read, so XLA does not copy the buffer.

@@ -57,8 +57,8 @@ class Streams(struct.PyTreeNode):
     """Says which slots hold transitions: `size` of them from `tail` on. Arrays are `[num_envs]`."""
 
     tail: jax.Array
-    # This starts at 1, and goes up each time `tail` wraps around to position 0. Do not rename
-    # `lap`, because users' checkpoints contain the name.
+    # The generation of the transition at `tail`. Earlier slots have `lap + 1`. Do not rename `lap`,
+    # because users' checkpoints contain the name.
     lap: jax.Array
     size: jax.Array
     capacity_per_env: int = struct.field(pytree_node=False)

@@ -39,7 +39,7 @@ from jaxreplay.storage.observations import (
 )
 from jaxreplay.storage.packing import Layout, tree_size_for
 from jaxreplay.storage.printing import summarize
-from jaxreplay.storage.priorities import Priorities
+from jaxreplay.storage.priority_updates import Priorities
 from jaxreplay.storage.slots import Streams
 from jaxreplay.storage.starts import StartQueue
 from jaxreplay.xla.barriers import after
@@ -388,8 +388,8 @@ class Pool(Store):
         return self.replace(_streams=self._streams.replace(size=after(self._streams.size, valid)))
 
 
-AnyStore = TypeVar("AnyStore", Buffer, Ring)
-AnyKind = TypeVar("AnyKind", Buffer, Ring, Pool)
+BufferOrRing = TypeVar("BufferOrRing", Buffer, Ring)
+AnyStore = TypeVar("AnyStore", Buffer, Ring, Pool)
 RingOrPool = TypeVar("RingOrPool", Ring, Pool)
 
 
@@ -467,7 +467,7 @@ def compiled(
 
 
 def empty(
-    kind: type[AnyKind],
+    kind: type[AnyStore],
     spec: PyTree,
     num_envs: int | None,
     capacity_per_env: int,
@@ -478,7 +478,7 @@ def empty(
     starts: Starts | None = None,
     differentiable: bool = False,
     rule: EvictionRule | None = None,
-) -> AnyKind:
+) -> AnyStore:
     """Returns an empty store of the class `kind`, from arguments that are already checked."""
     all_envs, readable = num_envs or 1, readable_slots_for(capacity_per_env, min_episode_length)
     has_episodes = issubclass(kind, Buffer)
@@ -517,7 +517,7 @@ def empty(
         options += (type(rule).__name__, priority is not None)
     layout_key = fingerprint.make(layout, spec, all_envs, capacity_per_env, has_tree, options)
 
-    def one_shard(priority: Prioritized | None) -> AnyKind:
+    def one_shard(priority: Prioritized | None) -> AnyStore:
         first_env = jax.lax.axis_index(shards.axis_name) * envs if shards else None
         streams = functools.partial(Streams.empty, envs, capacity_per_env, first_env)
         columns = functools.partial(

@@ -21,7 +21,7 @@ from jaxreplay.storage.headers import MAX_STEP, FloatHeaders, Header, Headers
 from jaxreplay.storage.observations import MAX_SLOTS_PER_STEP, slots_taken
 from jaxreplay.storage.slots import MAX_REMOVED_PER_STEP, Growth, Slots, Streams
 from jaxreplay.storage.starts import EpisodeMarks, adds_starts_at_ends
-from jaxreplay.storage.store import AnyKind, AnyStore, Buffer, Ring, Store
+from jaxreplay.storage.store import AnyStore, Buffer, BufferOrRing, Ring, Store
 from jaxreplay.xla import cumulative
 from jaxreplay.xla.barriers import after, materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.xla.indexing import select, wrap_backward
@@ -29,15 +29,15 @@ from jaxreplay.xla.sharding import vary_with
 
 
 def append(
-    store: AnyStore,
+    store: BufferOrRing,
     steps: PyTree,
     mask: jax.Array | None,
     priority: jax.Array | None,
     cut: jax.Array | None = None,
-) -> AnyStore:
+) -> BufferOrRing:
     """Returns `store` with checked steps added, in as many blocks as they need. Time is axis 0.
 
-    `cut` marks the steps at which `resize` has truncated an episode.
+    `cut` marks the last step of an incomplete episode, from `resize` or from a dataset.
     """
     (steps, cut), mask, priority = _with_env_axis(store, (steps, cut), mask, priority)
     return write_in_parts(_append_block, store, (steps, priority, cut), mask, _longest_block(store))
@@ -93,13 +93,13 @@ def _block(store: Store, steps: PyTree, mask: jax.Array, priority: jax.Array | N
 
 
 def write_in_parts(
-    write: Callable[[AnyKind, PyTree, jax.Array, jax.Array | None], AnyKind],
-    store: AnyKind,
+    write: Callable[[AnyStore, PyTree, jax.Array, jax.Array | None], AnyStore],
+    store: AnyStore,
     data: PyTree,
     mask: jax.Array,
     longest: int,
     key: jax.Array | None = None,
-) -> AnyKind:
+) -> AnyStore:
     """Calls `write(store, data, mask, key)` on consecutive parts of axis 0, and returns the store.
 
     No part has more than `longest` entries. If there are several parts, each gets its own key.
@@ -110,7 +110,7 @@ def write_in_parts(
         return write(store, data, mask, key) if parts else store
     length = -(-total // parts)
 
-    def write_next(store: AnyKind, number: jax.Array) -> tuple[AnyKind, None]:
+    def write_next(store: AnyStore, number: jax.Array) -> tuple[AnyStore, None]:
         # `scan` needs every part to have the same length. If `length` does not divide `total`, the
         # last part starts early and overlaps the one before it. `is_new` masks out the overlap, so
         # that nothing is written twice.
@@ -141,8 +141,8 @@ class Block(NamedTuple):
 def _longest_block(store: Buffer | Ring) -> int:
     """Returns the most steps per environment that one write may have.
 
-    More could wrap around, and overwrite the first steps or old ones that the write must still
-    read.
+    A longer block could wrap around the array. It would overwrite its own first steps, or old steps
+    that it still has to read.
     """
     capacity_per_env = store._capacity_per_env
     if isinstance(store, Ring):
@@ -243,7 +243,7 @@ class _WritePlan(NamedTuple):
 
     # These arrays have the shape [num_envs]:
     streams: Streams
-    episode_steps: jax.Array
+    episode_steps: jax.Array  # the running episode's length, or 0 if it has ended
     events: dict[str, jax.Array]
     # These arrays have the shape [time, num_envs]:
     slot: jax.Array  # the position in its environment's storage, or -1 if the step is not stored
@@ -291,12 +291,12 @@ def _plan(buffer: Buffer, block: Block) -> tuple[Growth, jax.Array, jax.Array, _
 
 def _events(block: Block, growth: Growth) -> dict[str, jax.Array]:
     """Returns what this write adds to each environment's counters."""
-    rejected, overwritten = block.rejected, growth.overwritten
+    refused, overwritten = block.rejected, growth.overwritten
     if block.priority is not None:
-        # A step with a NaN or infinite priority is stored, but its priority counts as rejected.
-        rejected |= block.kept & ~jnp.isfinite(block.priority)
+        # A step with a NaN or infinite priority is stored, but its priority counts as refused.
+        refused |= block.kept & ~jnp.isfinite(block.priority)
     evicted = growth.removed_by[-1] - overwritten
-    return {"overwritten": overwritten, "evicted": evicted, "refused": rejected.sum(0)}
+    return {"overwritten": overwritten, "evicted": evicted, "refused": refused.sum(0)}
 
 
 def _count_unreadable(buffer: Buffer, kept: jax.Array, begins: jax.Array) -> jax.Array | None:
@@ -329,7 +329,8 @@ def _start_has_full_stack(
 def _look_back(buffer: Buffer) -> int:
     """Returns how far back `add` must read to check `Starts(full_stack=True)`, or 0.
 
-    Only if sequences can cross episodes does the first step's number not follow from the last's.
+    Within one episode, the first step's number follows from the last step's. If sequences can
+    cross episodes, it must be read from storage.
     """
     rule = buffer._starts and buffer._starts.rule
     return rule.length - 1 if rule and rule.full_stack and rule.cross_episodes else 0

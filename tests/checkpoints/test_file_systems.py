@@ -13,7 +13,7 @@ import pytest
 from packaging.version import Version
 
 import jaxreplay as jrp
-from jaxreplay.checkpoints import backends
+from jaxreplay.checkpoints import locking
 from tests.backend import LAST_FILE
 from tests.checkpoints.test_safety import first_item, linux_only
 from tests.helpers import counting_ring
@@ -23,7 +23,7 @@ pytestmark = linux_only
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(backends, "PATIENCE", 0.1)
+    monkeypatch.setattr(locking, "PATIENCE", 0.1)
 
 
 def break_flock(monkeypatch, code):

@@ -28,7 +28,7 @@ from typing_extensions import Self
 
 from jaxreplay.aliases import Key
 from jaxreplay.storage.packing import Layout
-from jaxreplay.storage.priorities import MAX_SCALED_PRIORITY
+from jaxreplay.storage.priority_updates import MAX_SCALED_PRIORITY
 from jaxreplay.xla.barriers import materialize, materialize_on_accelerator, materialize_on_cpu
 from jaxreplay.xla.indexing import last_of_each, put, take_runs, unstack, wrap_forward
 from jaxreplay.xla.random import expand, high_word, open_fraction

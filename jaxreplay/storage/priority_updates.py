@@ -31,7 +31,7 @@ class PendingPriorities(struct.PyTreeNode):
     priority is then copied to the tree, and also stays here.
     """
 
-    # Every transition's priority, raised to the power `alpha`. Do not rename `masses`, because
+    # Every transition's scaled priority. Do not rename `masses`, because
     # users' checkpoints contain the name.
     masses: Columns
     # Whether each transition can be sampled. Only then is its priority also in the sum tree.
@@ -140,11 +140,11 @@ class Priorities(struct.PyTreeNode):
         return self.replace(tree=self.tree.set(at, scaled_priority), gate=pending, largest=largest)
 
     def scaled_priorities(self, env: jax.Array, slot: jax.Array) -> jax.Array:
-        """Returns the stored `priority ** alpha`, even for transitions not yet ready to sample."""
+        """Returns the scaled priorities, even for transitions not yet ready to sample."""
         return self.gate.masses.read(env, slot) if self.gate else self.tree.get(env, slot)
 
     def priority_of(self, scaled_priority: jax.Array) -> jax.Array:
-        """Converts a stored value, `(abs(priority) + epsilon) ** alpha`, back to the priority.
+        """Converts a scaled priority back to the priority.
 
         The sign cannot be recovered, and neither can a priority that was clipped to a lower or
         upper limit. If alpha is 0, all stored values are equal, and the result is 1.
