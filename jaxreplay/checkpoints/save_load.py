@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import os
+import traceback
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -34,8 +35,7 @@ from jaxreplay.checkpoints.tables import (
     collect_groups,
     fill,
     group_of,
-    read_rows,
-    read_streams,
+    read_tables,
     write_group,
 )
 from jaxreplay.checks import scalars
@@ -192,6 +192,7 @@ def load(
     device = as_device(device) or sharding_of(like)
     with Loading(backend, not getattr(device, "is_fully_addressable", True)) as loading:
         while not loading.is_done:
+            value = None  # An earlier attempt's result must not stay in memory.
             with loading.attempt() as (data, saved):
                 example = decode_spec(saved["example"], classes_as_dicts=like is not None)
                 if like is not None:
@@ -268,10 +269,11 @@ class Loading(contextlib.ExitStack):
             try:
                 yield DataFolder(self._backend, saved["data"]), saved
                 name = saved.get("id", saved["data"])
-            except (ValueError, OSError):
+            except (ValueError, OSError) as error:
                 now = backends.read_manifest(self._backend)
                 if manifest.checksum(now) == manifest.checksum(saved):
                     raise
+                traceback.clear_frames(error.__traceback__)  # They hold a half-filled buffer.
                 name = "replaced"
         self.is_done = {*self._team.exchange(name)} == {name} != {"replaced"}
         if self.is_done:
@@ -285,8 +287,8 @@ class Loading(contextlib.ExitStack):
                 "Saves to %s have restarted this load %d times.", self._backend, self._failures
             )
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
+    def __exit__(self, kind: Any, error: Any, frames: Any) -> None:
+        super().__exit__(kind, error, frames)
         if isinstance(error, ValueError):
             raise ValueError(f"Cannot load {self._backend}: {error}") from error
         if isinstance(error, LookupError | TypeError):
@@ -298,7 +300,7 @@ def _read_into(empty: Saved, data: DataFolder, saved: Json) -> Saved:
 
     def filled(envs: range, piece: Saved) -> Saved:
         like = jax.eval_shape(lambda value: value, piece)
-        return fill(piece, read_streams(data, saved, envs), read_rows(data, saved, envs, like))
+        return fill(piece, *read_tables(data, saved, envs, like))
 
     if len(jax.tree.leaves(empty)[0].sharding.device_set) == 1:
         return filled(range(count_streams(saved)), empty)

@@ -103,8 +103,14 @@ def collect_groups(data: DataFolder, streams: int) -> list[Json]:
     return sorted(groups, key=lambda group: group["first_stream"])
 
 
-def read_streams(data: DataFolder, saved: Json, wanted: range) -> Table:
-    """Returns the table "streams" for the environments `wanted`. `saved` is the manifest."""
+def read_tables(
+    data: DataFolder, saved: Json, wanted: range, like: Any
+) -> tuple[Table, Iterator[Rows]]:
+    """Returns the table "streams" for the environments `wanted`, and their other rows.
+
+    `saved` is the manifest, and `like` has the shapes of the store that the rows must fit into. The
+    rows are read only when the iterator reaches them, and their environments are numbered from 0.
+    """
     firsts = [group["first_stream"] for group in saved["groups"]]
     counts, total = [*map(_count_envs, saved["groups"])], count_streams(saved)
     if [*firsts, total] != [0, *itertools.accumulate(counts)]:
@@ -112,50 +118,18 @@ def read_streams(data: DataFolder, saved: Json, wanted: range) -> Table:
             f"{DISAGREES} groups of {counts} environments, starting at {firsts}, do not cover the "
             f"{total} environments exactly."
         )
-    groups = _groups_with(saved, wanted)
-    skip = wanted.start - groups[0]["first_stream"]
-    return jax.tree.map(
-        lambda *columns: np.concatenate(columns)[skip : skip + len(wanted)],
-        *(_streams_of(data, group) for group in groups),
+    groups = [
+        (group, _streams_of(data, group))
+        for group in saved["groups"]
+        if wanted.start - _count_envs(group) < group["first_stream"] < wanted.stop
+    ]
+    skip = wanted.start - groups[0][0]["first_stream"]
+    streams = jax.tree.map(
+        lambda *columns: np.concatenate(columns)[skip : skip + len(wanted)], *(x for _, x in groups)
     )
-
-
-def read_rows(data: DataFolder, saved: Json, wanted: range, like: Any) -> Iterator[Rows]:
-    """Yields the other tables' rows for the environments `wanted`, which it numbers from 0.
-
-    `like` has the shapes of the store that the rows must fit into.
-    """
-    for group in _groups_with(saved, wanted):
-        streams, first = _streams_of(data, group), group["first_stream"] - wanted.start
-        _check_options(like, streams)
-        for table, extent in table_extents(like, streams).items():
-            if extent.sizes.max() > extent.slots:
-                raise ValueError(
-                    f"{DISAGREES} an environment has {extent.sizes.max()} {table}, but its "
-                    f"capacity is {extent.slots}."
-                )
-            if "blocks" in group:
-                parts = _read_table(
-                    data, group, table, extent.sizes, range(-first, len(wanted) - first)
-                )
-            else:
-                parts = old_formats.read_table(data, group, table, extent.sizes)
-            expected = columns_of(like, table)
-            for env, rank, columns in parts:
-                _check_columns(table, columns, expected)
-                if "obs_slot" in columns:
-                    length, oldest = (
-                        saved["options"]["min_episode_length"],
-                        streams["first_observation"],
-                    )
-                    columns["obs_slot"] = moved_slots(
-                        like, length, columns["obs_slot"], oldest[env]
-                    )
-                located = env + first, extent.slot(env, rank), columns
-                if not (mine := (env + first >= 0) & (env + first < len(wanted))).all():
-                    located = jax.tree.map(operator.itemgetter(mine), located)
-                if mine.any():
-                    yield Rows(table, *located)
+    if isinstance(like, Store):
+        _check_fits(like, streams)
+    return streams, (x for each in groups for x in _rows_of(data, saved, *each, wanted, like))
 
 
 def fill(empty: Any, streams: Table, rows: Iterable[Rows]) -> Any:
@@ -173,12 +147,24 @@ def fill(empty: Any, streams: Table, rows: Iterable[Rows]) -> Any:
     return store
 
 
-def _groups_with(saved: Json, wanted: range) -> list[Json]:
-    return [
-        x
-        for x in saved["groups"]
-        if wanted.start - _count_envs(x) < x["first_stream"] < wanted.stop
-    ]
+def _rows_of(
+    data: DataFolder, saved: Json, group: Json, streams: Table, wanted: range, like: Any
+) -> Iterator[Rows]:
+    envs = range(wanted.start - group["first_stream"], wanted.stop - group["first_stream"])
+    extents = table_extents(like, streams)
+    expected = {table: columns_of(like, table) for table in extents}
+    read = _read_parts if "blocks" in group else old_formats.read_parts
+    for table, env, rank, columns in read(
+        data, group, {k: x.sizes for k, x in extents.items()}, envs
+    ):
+        _check_columns(table, columns, expected[table])
+        if "obs_slot" in columns:
+            length, oldest = saved["options"]["min_episode_length"], streams["first_observation"]
+            columns["obs_slot"] = moved_slots(like, length, columns["obs_slot"], oldest[env])
+        located = env - envs.start, extents[table].slot(env, rank), columns
+        if not (mine := (envs.start <= env) & (env < envs.stop)).all():
+            located = jax.tree.map(operator.itemgetter(mine), located)
+        yield Rows(table, *located)
 
 
 def _streams_of(data: DataFolder, group: Json) -> Table:
@@ -187,29 +173,38 @@ def _streams_of(data: DataFolder, group: Json) -> Table:
     return read_part(data, group["tables"]["streams"][0])
 
 
-def _read_table(
-    data: DataFolder, group: Json, table: str, sizes: np.ndarray, envs: range
-) -> Iterator[tuple[np.ndarray, np.ndarray, Table]]:
-    """Yields `(env, rank, columns)` for each part that has rows of the group's `envs`."""
-    parts, blocks = group["tables"].get(table, []), read_part(data, group["blocks"][table])
-    if (rows := blocks["rows"].sum()) != sizes.sum():
+def _read_parts(
+    data: DataFolder, group: Json, sizes: dict[str, np.ndarray], envs: range
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, Table]]:
+    """Yields `(table, env, rank, columns)` for each part that has rows of the group's `envs`."""
+    # All block lists are checked first, so that an inconsistent checkpoint fails early.
+    lists = {table: _block_list(data, group, table, x.sum()) for table, x in sizes.items()}
+    for table, blocks in lists.items():
+        parts = group["tables"].get(table, [])
+        for part, (row, env, rank) in zip(parts, locate_blocks(blocks, len(parts)), strict=True):
+            if ((envs.start <= env) & (env < envs.stop)).any():
+                columns = read_part(data, part)
+                if not np.array_equal(row, np.arange(count_rows(part))):
+                    columns = {key: column[row] for key, column in columns.items()}
+                yield table, env, rank, columns
+
+
+def _block_list(data: DataFolder, group: Json, table: str, size: int) -> Table:
+    blocks = read_part(data, group["blocks"][table])
+    if (rows := blocks["rows"].sum()) != size:
         raise ValueError(
-            f"{DISAGREES} the table {table!r} has {rows} rows, but should have {sizes.sum()}."
+            f"{DISAGREES} the table {table!r} has {rows} rows, but should have {size}."
         )
-    lengths = np.array([*map(count_rows, parts)])
+    lengths = np.array([*map(count_rows, group["tables"].get(table, []))])
     if (
-        np.unique(blocks["part"]).tolist() != [*range(len(parts))]
+        np.unique(blocks["part"]).tolist() != [*range(len(lengths))]
         or (blocks["offset"] + blocks["rows"] > lengths[blocks["part"]]).any()
     ):
         raise ValueError(f"{DISAGREES} the table {table!r} has other parts than its blocks need.")
-    for part, (row, env, rank) in zip(parts, locate_blocks(blocks, len(parts)), strict=True):
-        if ((envs.start <= env) & (env < envs.stop)).any():
-            columns = read_part(data, part)
-            is_whole = np.array_equal(row, np.arange(count_rows(part)))
-            yield env, rank, columns if is_whole else {k: x[row] for k, x in columns.items()}
+    return blocks
 
 
-def _check_options(like: Store, streams: Table) -> None:
+def _check_fits(like: Store, streams: Table) -> None:
     for column, needed in [
         ("observations", like._has_episodes),
         ("starts", like._starts is not None),
@@ -219,6 +214,12 @@ def _check_options(like: Store, streams: Table) -> None:
         if needed != (column in streams):
             raise ValueError(
                 f"{DISAGREES} the options and the data disagree on whether there is {column!r}."
+            )
+    for table, extent in table_extents(like, streams).items():
+        if extent.sizes.max() > extent.slots:
+            raise ValueError(
+                f"{DISAGREES} an environment has {extent.sizes.max()} {table}, but its capacity is "
+                f"{extent.slots}."
             )
 
 

@@ -90,7 +90,7 @@ class _Repeated:
 
 
 class FrameSource:
-    """The `storage.Source` that gives a buffer's views the observations in `frames`."""
+    """The `ObservationSource` that gives a buffer's views the observations in `frames`."""
 
     def __init__(self, frames: Frames) -> None:
         self.spec = jax.tree.unflatten(frames.structure, frames.specs)

@@ -33,7 +33,7 @@ from jaxreplay.checkpoints.export import Extent, export_streams
 from jaxreplay.checkpoints.incremental import TableReader
 from jaxreplay.checkpoints.processes import Team
 from jaxreplay.checkpoints.save_load import Loading, write_checkpoint
-from jaxreplay.checkpoints.tables import Rows, fill, group_of, read_rows, read_streams
+from jaxreplay.checkpoints.tables import Rows, fill, group_of, read_tables
 from jaxreplay.checks import scalars
 from jaxreplay.core.create import init
 from jaxreplay.core.validate import describe_example
@@ -170,7 +170,7 @@ def _fill(
         contents.buffer, old = _renumbered(resized, handles)
         order = np.argsort(old, axis=None)
         old, new = old.ravel()[order], handles.ravel()[order]
-        for rows in read_rows(data, saved, range(ordinary.num_envs or 1), ordinary):
+        for rows in read_tables(data, saved, range(ordinary.num_envs or 1), ordinary)[1]:
             if rows.table == "observations":
                 # A saved observation may go to several rows of the frames, or to none.
                 first, end = (
@@ -212,9 +212,8 @@ def _read(
             array[handles] = rows.columns[f"obs_{number}"]
         return rows._replace(columns=dict.fromkeys(rows.columns, handles))
 
-    envs = range(ordinary.num_envs or 1)
-    rows = map(converted, read_rows(data, saved, envs, ordinary))
-    return fill(empty, read_streams(data, saved, envs), rows)
+    streams, rows = read_tables(data, saved, range(ordinary.num_envs or 1), ordinary)
+    return fill(empty, streams, map(converted, rows))
 
 
 def _handles(rows: Rows, ordinary: Buffer) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxreplay.checks.scalars import is_real
 from jaxreplay.inspection.episodes import Episodes, episodes
 from jaxreplay.inspection.measure import measure_priorities, named
 from jaxreplay.storage.printing import read_counters
-from jaxreplay.storage.read import BufferCursor, Ranked, check_scannable, scan
+from jaxreplay.storage.read import Cursor, Ranked, check_scannable, scan
 from jaxreplay.storage.store import Buffer, Ring
 
 Figure: TypeAlias = Any  # a `matplotlib.figure.Figure`; matplotlib is imported only when needed
@@ -127,7 +127,7 @@ def _draw_scalars(panel: Any, ring: Ring, sizes: Any, offsets: Any) -> None:
         panel.legend(fontsize="small")
 
 
-def _read_scalars(at: BufferCursor) -> dict[str, jax.Array]:
+def _read_scalars(at: Cursor) -> dict[str, jax.Array]:
     fields = named(at.as_added(), is_transition=False).items()
     return dict([(name, x) for name, x in fields if x.ndim == 1 and is_real(x.dtype)][:_MAX_LINES])
 

@@ -44,21 +44,25 @@ def read_streams(data: Any, group: dict[str, Any]) -> dict[str, np.ndarray]:
     return columns
 
 
-def read_table(
-    data: Any, group: dict[str, Any], table: str, sizes: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-    """Yields `(env, rank, columns)` for each part. `sizes` counts each environment's rows."""
-    ends, done = np.cumsum(sizes, dtype=np.int64), 0
-    for part in group["tables"].get("items" if table == "priorities" else table, []):
-        columns = read_part(data, part)
-        row = done + np.arange(len(next(iter(columns.values()))))
-        env, done = np.searchsorted(ends, row, side="right"), done + len(row)
-        # The priorities are a column of the items, and observations are counted from the oldest.
-        mass = columns.pop("mass", None)
-        if "observation" in columns:
-            columns["obs_slot"] = columns.pop("observation") + FIRST_SLOT
-        if table == "priorities":
-            columns = {} if mass is None else {"mass": mass}
-        yield env, row - (ends - sizes)[env], columns
-    if done != ends[-1]:
-        raise LookupError(f"The table {table} has {done} rows, but should have {ends[-1]}")
+def read_parts(
+    data: Any, group: dict[str, Any], sizes: dict[str, np.ndarray], envs: range
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+    """Yields `(table, env, rank, columns)` for each part that has rows of the group's `envs`.
+
+    `sizes` has each environment's number of rows in each table.
+    """
+    for table in (x for x in sizes if x != "priorities"):  # Those are a column of the items.
+        ends, parts = np.cumsum(sizes[table], dtype=np.int64), group["tables"].get(table, [])
+        bounds = np.cumsum([0, *(next(iter(x["columns"].values()))["shape"][0] for x in parts)])
+        if bounds[-1] != ends[-1]:
+            raise LookupError(f"The table {table} has {bounds[-1]} rows instead of {ends[-1]}")
+        for part, row in zip(parts, map(np.arange, bounds, bounds[1:]), strict=True):
+            env = np.searchsorted(ends, row, side="right")
+            if not ((envs.start <= env) & (env < envs.stop)).any():
+                continue
+            rank, columns = row - (ends - sizes[table])[env], read_part(data, part)
+            if "observation" in columns:  # It counts from the oldest observation.
+                columns["obs_slot"] = columns.pop("observation") + FIRST_SLOT
+            if table == "items" and "priorities" in sizes:
+                yield "priorities", env, rank, {"mass": columns.pop("mass")}
+            yield table, env, rank, columns

@@ -52,7 +52,10 @@ def divide(number: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
 
 
 def select(rows: jax.Array, chosen: jax.Array, otherwise: jax.Array | float) -> jax.Array:
-    """Works like `jnp.where`, for a mask `rows` that lines up with the first axes of `chosen`."""
+    """Works like `jnp.where`, for a mask `rows` that lines up with the first axes of `chosen`.
+
+    Multiplying by the mask would not work, because `0 * NaN` is NaN.
+    """
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, chosen.ndim)), chosen, otherwise)
 
 

@@ -1,11 +1,13 @@
 """Tests with real processes that save concurrently, die while saving, or save during a load."""
 
+import gc
 import itertools
 import signal
 import subprocess
 import threading
 import time
 
+import jax
 import pytest
 
 import jaxreplay as jrp
@@ -117,3 +119,20 @@ def test_a_read_only_checkpoint_loads(tmp_path):
         assert before == {x: x.stat().st_mtime_ns for x in [tmp_path, *tmp_path.rglob("*")]}
     finally:
         subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
+
+
+def test_a_load_that_starts_again_lets_go_of_its_first_buffer(tmp_path, backend):
+    def count_buffers():
+        counts.append(sum(array.shape == (1238,) for array in jax.live_arrays()))
+
+    counts = []
+    jrp.save(tmp_path, counting_ring(1237))
+    backend.before("read", "items-0-0", lambda: jrp.save(tmp_path, counting_ring(1000)), once=True)
+    backend.before("read", FIRST_FILE, count_buffers)
+    gc.collect()
+    gc.disable()
+    try:
+        jrp.load(tmp_path)
+    finally:
+        gc.enable()
+    assert counts == [1, 0]
