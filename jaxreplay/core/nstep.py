@@ -20,6 +20,10 @@ from jaxreplay.storage.store import Buffer, Store, check_store, compiled
 from jaxreplay.xla.indexing import select, unstack
 from jaxreplay.xla.sharding import Partition
 
+# Up to this many discounts are multiplied one by one, because `cumprod` launches extra kernels on a
+# GPU. For more, the time to compile would grow with their number.
+_FEW_STEPS = 10
+
 
 def transitions(
     buffer: Buffer,
@@ -142,16 +146,20 @@ def sum_steps(stored: jax.Array, steps: Any, horizon: Horizon) -> dict[str, Any]
     powers = jnp.where(exponent == 0, 1, horizon.gamma.astype(dtype)) ** exponent
     discount = spread(jnp.where(terminated | (count == 0), 0, powers[count]), rewards[0])
     if steps.discount is not None:
-        step_discounts = unstack(spread(select(taken, steps.discount, 1), rewards))
-        # `factors[k]` is the product of the discounts of the steps before step k, and `product`
-        # covers all steps. A Python loop computes them, because `jnp.cumprod` would launch extra
-        # kernels on a GPU.
-        *earlier, product = itertools.accumulate(
-            step_discounts, operator.mul, initial=jnp.ones_like(discount)
-        )
-        factors = jnp.stack(earlier)
+        # `factors[k]` is the product of the discounts of the steps before step k.
+        factors, product = _products(spread(select(taken, steps.discount, 1), rewards))
         # After a discount of 0, as when one agent dies, later rewards must not count. `where`
         # removes them, because multiplying by 0 would not remove a NaN.
         rewards, discount = factors * jnp.where(factors == 0, 0, rewards), product * discount
     reward = (spread(powers[:-1], rewards) * rewards).sum(0)
     return {"reward": reward, "discount": discount, **ends}
+
+
+def _products(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the product of the values before each step, and the product of them all."""
+    one = jnp.ones_like(values[0])
+    if len(values) <= _FEW_STEPS:
+        *earlier, product = itertools.accumulate(unstack(values), operator.mul, initial=one)
+        return jnp.stack(earlier), product
+    products = jax.lax.cumprod(values)
+    return jnp.concatenate([one[None], products[:-1]]), products[-1]

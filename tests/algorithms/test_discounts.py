@@ -12,6 +12,7 @@ from hypothesis import given
 import jaxreplay as jrp
 from tests.algorithms import reference_returns as reference
 from tests.algorithms.test_estimators import ROLLOUT, SEEDS, assert_close, with_gaps
+from tests.helpers import KEY
 from tests.layouts import accelerator_code
 
 
@@ -79,6 +80,48 @@ def test_nstep_agrees_with_the_buffer(seed):
         reward, next_value, terminated, truncated, discount=discount, **options
     )
     assert_close(actual, batch.target(next_value[batch.next_obs - 1]))
+
+
+def game_of(moves, reward, discount):
+    t = jnp.arange(moves)
+    steps = jrp.Transition(t, t, reward, t == moves - 1, t < 0, t + 1, discount=discount)
+    example = jax.tree.map(lambda x: x[0], steps)
+    return jrp.extend(jrp.init(example, moves, differentiable=True), steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_step", [10, 11, 722])
+def test_long_returns_match_the_estimator_and_so_do_their_gradients(n_step):
+    rng, t = np.random.default_rng(0), np.arange(800)
+    reward, discount = rng.normal(size=800), np.where(t == 750, 0, rng.choice([-1.0, 1], 800))
+
+    def from_buffer(discount):
+        game = game_of(800, reward, discount)
+        return jrp.transitions(game, jrp.peek(game).index, n_step=n_step, gamma=0.99).target(
+            t * 0.0
+        )
+
+    def from_arrays(discount):
+        return jrp.nstep_return(
+            reward, t * 0.0, t == 799, n_step=n_step, gamma=0.99, discount=discount
+        )
+
+    np.testing.assert_allclose(from_buffer(discount), from_arrays(discount), atol=1e-3)
+    ours, expected = (
+        jax.grad(lambda x, f=f: f(x)[745])(discount) for f in (from_buffer, from_arrays)
+    )
+    np.testing.assert_allclose(ours[:750], expected[:750], atol=1e-3)
+    assert np.isfinite(ours).all() and ours[745] != 0
+
+
+def test_the_program_for_a_long_return_is_as_short_as_any():
+    game = jax.eval_shape(lambda: game_of(800, jnp.zeros(800), -jnp.ones(800)))
+
+    def lines(n_step):
+        sample = jax.jit(lambda game: jrp.sample(game, KEY, 8, n_step=n_step, gamma=1.0))
+        return sample.lower(game).as_text().count("\n")
+
+    assert lines(722) < 1.3 * lines(3)
 
 
 def test_per_step_discounts_match_worked_examples():
