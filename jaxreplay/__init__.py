@@ -28,6 +28,7 @@ from jaxreplay.algorithms.returns import (
     retrace,
     vtrace,
 )
+from jaxreplay.algorithms.weighted import draw_weighted
 from jaxreplay.checkpoints.save_load import load, load_metadata, save
 from jaxreplay.checkpoints.upgrade import upgrade
 from jaxreplay.core.add import add, clear, extend
@@ -98,6 +99,7 @@ __all__ = [
     "discounted_return",
     "draw",
     "draw_epoch",
+    "draw_weighted",
     "envs",
     "episodes",
     "extend",

@@ -27,7 +27,8 @@ TOPICS = {
     "Size and statistics": "size can_sample stats Stats",
     "Inspecting": "describe Description episodes Episodes plot",
     "Sampling a batch": "sample Batch sample_sequences Sequence ItemSequence sample_mixed",
-    "Samplers": "draw draw_epoch num_batches validation_split Split shift future Draw Index",
+    "Samplers": """draw draw_weighted draw_epoch num_batches validation_split Split shift future
+        Draw Index""",
     "Views": "transitions sequences items peek Items locate Location priorities relabel Hindsight",
     "Rings and minibatches": "init_ring Ring push pop minibatches",
     "Pools": "init_pool Pool Reservoir LowestScore insert update_scores scores",

@@ -59,6 +59,13 @@ def as_array(name: str, value: Any) -> AnyArray:
     return array
 
 
+def is_readable(array: Any) -> bool:
+    """Returns whether `array` is neither traced nor partly on another process's devices."""
+    if array is None or type(array) is np.ndarray:
+        return True
+    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
+
+
 def real_array(name: str, value: Any) -> AnyArray:
     array = as_array(name, value)
     if not is_real(array.dtype):

@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.aliases import AnyArray, PyTree, Shape
-from jaxreplay.checks.arrays import kind_of
-from jaxreplay.checks.scalars import is_traced
+from jaxreplay.checks.arrays import is_readable, kind_of
 
 _NUMPY_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
 _SCALAR_TYPES = _NUMPY_TYPES | {bool, int, float}
@@ -60,7 +59,7 @@ def first_overflow(array: AnyArray, dtype: Any, mask: AnyArray | None = None) ->
         few = array.ravel().tolist() if array.size <= _FEW_VALUES else (array.min(), array.max())
         if math.hypot(*few) <= largest:
             return None
-    if not (bounds or largest) or not (_is_readable(array) and _is_readable(mask)):
+    if not (bounds or largest) or not (is_readable(array) and is_readable(mask)):
         return None
     values = np.asarray(array) if mask is None else np.asarray(array)[np.asarray(mask)]
     if bounds:
@@ -123,13 +122,6 @@ def _narrower_range(source: Any, target: Any) -> tuple[int, int] | None:
         return None
     shared = max(source_range[0], target_range[0]), min(source_range[1], target_range[1])
     return None if shared == source_range else shared
-
-
-def _is_readable(array: Any) -> bool:
-    """Returns whether `array` is neither traced nor partly on another process's devices."""
-    if array is None or type(array) is np.ndarray:
-        return True
-    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
 
 
 class _Limit(NamedTuple):
