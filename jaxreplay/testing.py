@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxreplay.aliases import PyTree
 from jaxreplay.checks.arrays import format_bytes, size_of
@@ -36,7 +37,11 @@ _LAYOUT = (
     "return it. Make the buffer on the platform where it will be used, or move it there with "
     "jaxreplay.upgrade. Do not request a custom memory layout from jax.jit."
 )
-_BY_OPERATION = {"select": _COND, "convert": _DTYPE, "transpose": _LAYOUT}
+_GATHER = (
+    "an index into a population of vmapped buffers, such as x[source]. That builds every member's "
+    "buffer anew. Copy only the member that is replaced, as in x.at[loser].set(x[winner])."
+)
+_BY_OPERATION = {"gather": _GATHER, "select": _COND, "convert": _DTYPE, "transpose": _LAYOUT}
 _READ_BEFORE_WRITE = (
     "a read before a write, or an older buffer that is still in use. XLA keeps a copy so that the "
     "read sees the old data. After a write, use only the buffer that the write returned. Add "
@@ -78,7 +83,8 @@ def assert_in_place(
     the installed version of JAX and to the platform that the arguments are on.
 
     Args:
-        fn: Your training step. If it is jitted, its own donation settings are checked.
+        fn: Your training step. If it is jitted, by `jax.jit`, `nnx.jit` or `eqx.filter_jit`, its
+            own donation settings are checked.
         *args: The positional arguments of `fn`. Every `Buffer`, `Ring`, `Pool` and flashbax state
             among the arguments is checked, however deeply it is nested.
         donate_argnums: The positions of the arguments to donate, if `fn` is not jitted, as with the
@@ -109,8 +115,15 @@ def assert_in_place(
             "out donate_argnums."
         )
     lowered = jitted.lower(*args, **kwargs)
-    names = dict(_watched(lowered.args_info))
-    if not names:
+    lowered = getattr(lowered, "lowered", lowered)  # Flax NNX and Equinox wrap JAX's own object.
+    arrays = {id(info): array for info, array in _large_arrays_in(lowered.args_info)}
+    # Those libraries may also take a buffer apart. Its arrays are then recognized by their shapes.
+    given = {_outline(leaf): array for leaf, array in _large_arrays_in((args, kwargs))}
+    if fn is jitted and len(arrays) < len(given):
+        infos = jax.tree.leaves(lowered.args_info)
+        outlines = {id(info): _outline(shape_and_dtype(info)) for info in infos}
+        arrays = {k: given[x] for k, x in outlines.items() if x in given} | arrays
+    if not arrays:
         raise ValueError(
             "There is no Buffer or Ring among the arguments, and no Pool, so there is nothing to "
             "check. If fn creates its own buffer, check the inner step that takes the buffer as an "
@@ -118,7 +131,7 @@ def assert_in_place(
         )
     compiled = lowered.compile()
     used = used_arguments(compiled)
-    watched = [number for number, info in enumerate(used) if id(info) in names]
+    watched = {n: arrays[id(info)].members for n, info in enumerate(used) if id(info) in arrays}
     copies = _find_copies(compiled.as_text(), watched)
     if not copies:
         return
@@ -127,32 +140,41 @@ def assert_in_place(
     sizes = {number: size_of(shape_and_dtype(used[number])) for number in copies}
     for number in sorted(copies, key=lambda number: -sizes[number]):
         info = used[number]
-        lines.append(f"  {names[id(info)]}, {format_bytes(sizes[number])}")
+        lines.append(f"  {arrays[id(info)].name}, {format_bytes(sizes[number])}")
         causes.append(_likely_cause(info.donated, copies[number]))
     lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
     raise AssertionError("\n".join([f"{getattr(fn, '__name__', 'fn')} copies a buffer:", *lines]))
 
 
-def _watched(args_info: Any) -> Iterator[tuple[int, str]]:
-    """Yields an `id` and a name for each large array in JAX's description of the arguments."""
-    for kind, tree in zip(("args", "kwargs"), args_info, strict=True):
-        for path, node in jax.tree_util.tree_leaves_with_path(
-            tree, lambda x: bool(_large_arrays(x))
-        ):
-            for part, arrays in _large_arrays(node).items():
-                for inner, info in jax.tree_util.tree_leaves_with_path(arrays):
-                    where, leaf = jax.tree_util.keystr(path), jax.tree_util.keystr(inner)
-                    yield id(info), f"{kind}{where}: {part}{leaf}"
+class _LargeArray(NamedTuple):
+    name: str
+    members: int  # the number of vmapped buffers that share the array
 
 
-def _large_arrays(node: Any) -> dict[str, PyTree]:
-    """Returns the large arrays of a store or a flashbax state by name, and none for other nodes."""
-    if isinstance(node, Store):
-        return node._large_arrays
-    if not is_flashbax_state(node):
-        return {}
-    tree = getattr(node, "sum_tree_state", None)
-    return {"experience": node.experience, "priority tree": tree and tree.nodes}
+def _large_arrays_in(arguments: Any) -> Iterator[tuple[Any, _LargeArray]]:
+    """Yields each large array in `(args, kwargs)`, or JAX's description of it if those have one."""
+    for kind, tree in zip(("args", "kwargs"), arguments, strict=True):
+        for path, node in jax.tree_util.tree_leaves_with_path(tree, _is_buffer):
+            if not _is_buffer(node):
+                continue
+            if isinstance(node, Store):
+                parts, stack = node._large_arrays, shape_and_dtype(node._streams.size).shape[:-1]
+            else:
+                sums = getattr(node, "sum_tree_state", None)
+                parts = {"experience": node.experience, "priority tree": sums and sums.nodes}
+                stack = np.shape(shape_and_dtype(node.is_full))
+            for part, arrays in parts.items():
+                for inner, leaf in jax.tree_util.tree_leaves_with_path(arrays):
+                    where, name = jax.tree_util.keystr(path), jax.tree_util.keystr(inner)
+                    yield leaf, _LargeArray(f"{kind}{where}: {part}{name}", math.prod(stack))
+
+
+def _is_buffer(node: Any) -> bool:
+    return isinstance(node, Store) or is_flashbax_state(node)
+
+
+def _outline(array: Any) -> tuple[Any, ...]:
+    return tuple(array.shape), array.dtype
 
 
 def _likely_cause(donated: bool, operations: set[str]) -> str:
@@ -191,28 +213,30 @@ class _Tracked(NamedTuple):
     Attributes:
         parameter: The input's position among the program's parameters.
         elements: The number of elements in the input.
+        members: The number of vmapped buffers that share the input.
         rewritten_by: The operations, such as "select", that computed this array from the input.
             `_Program._record` reports them as copies once the array is written to memory.
     """
 
     parameter: int
     elements: int
+    members: int
     rewritten_by: frozenset[str] = frozenset()
 
 
-def _find_copies(text: str, parameters: Collection[int]) -> dict[int, set[str]]:
+def _find_copies(text: str, members: Mapping[int, int]) -> dict[int, set[str]]:
     """Finds the input arrays that a compiled program copies in full.
 
-    `text` is the program as `compiled.as_text()` prints it, and `parameters` has the positions of
-    the inputs to check. The result maps the position of each copied input to the operations that
-    copy it, as in `{0: {"copy"}}`.
+    `text` is the program as `compiled.as_text()` prints it, and `members` has an entry for
+    the position of each input to check. The result maps the position of each copied input to the
+    operations that copy it, as in `{0: {"copy"}}`.
     """
     program = _Program(text)
     entry = [each for each in program.computations[program.entry] if each.opcode == "parameter"]
     elements = {int(each.arguments): each.elements for each in entry}
     program.run(
         program.entry,
-        [_Tracked(n, elements[n]) if n in parameters else None for n in range(len(entry))],
+        [_Tracked(n, elements[n], members[n]) if n in members else None for n in range(len(entry))],
     )
     return dict(program.copies)
 
@@ -309,6 +333,8 @@ class _Program:
                 return self.run(instruction.called("to_apply")[0], operands)
             case "fusion":
                 return self.run(instruction.called("calls")[0], operands, fused=True)
+            case "gather" if isinstance(first, _Tracked) and _takes_members(instruction, first):
+                pass
             case opcode if opcode in _READS:
                 return None
             case opcode if opcode in _IN_PLACE and first is not None:
@@ -330,6 +356,12 @@ class _Program:
             self.copies[value.parameter] |= value.rewritten_by
             return value._replace(rewritten_by=frozenset())
         return value
+
+
+def _takes_members(gather: _Instruction, array: _Tracked) -> bool:
+    """Returns whether a gather reads whole buffers of a population, and not single steps."""
+    [sizes] = re.findall(r"slice_sizes=\{([\d,]*)\}", gather.attributes)
+    return math.prod(map(int, re.findall(r"\d+", sizes))) * array.members >= array.elements
 
 
 def _merge(a: _Value, b: _Value) -> _Value:

@@ -167,3 +167,17 @@ def test_a_call_with_no_buffer_or_with_donation_given_twice_raises():
         assert_in_place(lambda x: x + 1, 1.0)
     with pytest.raises(TypeError, match="donate_argnums"):
         assert_in_place(jax.jit(jrp.clear), shapes(), donate_argnums=0)
+
+
+@pytest.mark.gate
+def test_an_index_into_a_population_copies_every_buffer_and_replacing_one_does_not():
+    def take(population, source):
+        return jax.tree.map(lambda x: x[source], population)
+
+    def replace(population, source):
+        return jax.tree.map(lambda x: x.at[source[0]].set(x[source[1]]), population)
+
+    population = jax.eval_shape(jax.vmap(lambda _: jrp.init(STEP, 1000)), source := jnp.arange(4))
+    assert_in_place(replace, population, source, donate_argnums=0)
+    with pytest.raises(AssertionError, match="index into a population"):
+        assert_in_place(take, population, source, donate_argnums=0)

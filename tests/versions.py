@@ -3,6 +3,7 @@
 import functools
 import re
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from jaxreplay.xla.versions import HAS_SHARDS
 
@@ -78,3 +80,8 @@ def temporary_bytes(jitted, *args):
             r"^allocation .*size (\d+),.*preallocated-temp", listing.read_text(), re.M
         )
     return sum(map(int, sizes))
+
+
+needs_nnx = pytest.mark.skipif(
+    Version(metadata.version("flax")) < Version("0.12.2"), reason="uses the NNX of Flax 0.12.2"
+)

@@ -24,6 +24,7 @@ nav:
       - Rollouts and epochs: rollouts.md
       - Pools: pools.md
       - Algorithms: algorithms.md
+      - Flax NNX and Equinox: modules.md
       - Environments: environments.md
       - Offline data: datasets.md
       - Checkpoints: checkpoints.md

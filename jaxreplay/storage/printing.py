@@ -62,7 +62,8 @@ def summarize(store: Any) -> str:
 
 
 def _has_leading_axes(axes: tuple[int, ...], leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and leaf.ndim > len(axes) and leaf.shape[: len(axes)] == axes
+    shape = getattr(leaf, "shape", ())
+    return hasattr(leaf, "dtype") and len(shape) > len(axes) and shape[: len(axes)] == axes
 
 
 def _is_readable(array: Any) -> bool:

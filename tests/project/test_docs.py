@@ -20,7 +20,7 @@ from jaxreplay.compat import flashbax
 from tests.helpers import PLAIN, over, step
 from tests.layouts import laid_out_for
 from tests.scripts import stack
-from tests.versions import HAS_SHARDS, needs_shards
+from tests.versions import HAS_SHARDS, needs_nnx, needs_shards
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -37,6 +37,7 @@ NEEDS_NEW_ORBAX = pytest.mark.skipif(
 PAGE_MARKS = {
     "concepts.md": [],
     "architecture.md": [],
+    "modules.md": [pytest.mark.extras, NEEDS_NEW_ORBAX, needs_nnx],
     "environments.md": [pytest.mark.extras],
     "datasets.md": [pytest.mark.extras],
 }

@@ -83,6 +83,12 @@ def test_sac_swings_the_pendulum_up(tmp_path):
     assert scores("sac", tmp_path)[0] >= -250
 
 
+def test_fast_td3_swings_the_pendulums_up(tmp_path):
+    before, after = scores("fast_td3", tmp_path)
+    assert before < -1000
+    assert after > -250
+
+
 def test_atari_resumes_from_its_checkpoint(tmp_path):
     first = printed("atari", tmp_path, "--steps", "270", "--capacity", "5000")
     stored = int(re.search(r"holds (\d+)", first)[1])
