@@ -1,9 +1,11 @@
 """Offline goal-conditioned DQN in a maze, trained on a dataset of short random walks.
 
 No walk is long enough to cross the maze, so the policy must combine parts of several walks. To
-teach that, each sampled transition gets a goal of one of three kinds, as in the OGBench benchmark:
-its next state, a later state of its episode, or any state in the dataset. The baseline is the same
-learner with only the first two kinds of goal.
+teach that, each sampled transition gets a goal of one of three kinds: its next state, a later state
+of its episode, or any state in the dataset. The baseline is the same learner with only the first
+two kinds of goal. The OGBench benchmark mixes goals in this way too. Its goals are one step
+earlier, and it rewards being at the very transition that is the goal, whereas this agent is
+rewarded for arriving.
 
 python examples/maze.py [--steps 6000] [--seed 0] [--plot maze.png]
 """
