@@ -75,7 +75,7 @@ class Critics(nnx.Module):
 class Agent(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.actor, self.critics = network(3, rngs), Critics(rngs)
-        self.targets = nnx.clone(self.critics, variables=True)
+        self.targets = jax.tree.map(jnp.copy, self.critics)  # An array can be donated only once.
         self.actor_optimizer = nnx.Optimizer(self.actor, optax.adam(LEARNING_RATE), wrt=nnx.Param)
         self.critic_optimizer = nnx.Optimizer(
             self.critics, optax.adam(LEARNING_RATE), wrt=nnx.Param
@@ -130,7 +130,7 @@ def train(agent: Agent, obs: Any, state: Any, keys: jax.Array) -> tuple[Any, Any
     return train_step((agent, obs, state), keys)[1:]
 
 
-@nnx.jit
+@nnx.jit(donate_argnums=0)  # Otherwise NNX would return a copy of the buffer.
 def evaluate(agent: Agent, key: jax.Array) -> jax.Array:
     def play(carry: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], jax.Array]:
         state, step = test_env.step(key, carry[1], agent.act(carry[0]))

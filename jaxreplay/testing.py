@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -79,8 +80,9 @@ def assert_in_place(
     the compiled program for such copies.
 
     Nothing is run, allocated or donated. Any array may therefore be a `jax.ShapeDtypeStruct`, as
-    `jax.eval_shape` returns, which lets you check at your real capacity. The result applies only to
-    the installed version of JAX and to the platform that the arguments are on.
+    `jax.eval_shape` returns, which lets you check at your real capacity. Only `eqx.filter_jit`
+    needs real arrays. The result applies only to the installed version of JAX and to the platform
+    that the arguments are on.
 
     Args:
         fn: Your training step. If it is jitted, by `jax.jit`, `nnx.jit` or `eqx.filter_jit`, its
@@ -108,7 +110,9 @@ def assert_in_place(
     """
     jitted: Any = fn
     if not hasattr(fn, "lower"):
-        jitted = jax.jit(fn, donate_argnums=donate_argnums)
+        jitted = _jit_for((args, kwargs))(
+            fn, donate_argnums=() if donate_argnums is None else donate_argnums
+        )
     elif donate_argnums is not None:
         raise TypeError(
             "fn is already jitted, so the donation given to jax.jit is what gets checked. Leave "
@@ -118,8 +122,8 @@ def assert_in_place(
     lowered = getattr(lowered, "lowered", lowered)  # Flax NNX and Equinox wrap JAX's own object.
     arrays = {id(info): array for info, array in _large_arrays_in(lowered.args_info)}
     # Those libraries may also take a buffer apart. Its arrays are then recognized by their shapes.
-    given = {_outline(leaf): array for leaf, array in _large_arrays_in((args, kwargs))}
-    if fn is jitted and len(arrays) < len(given):
+    if len(arrays) < len(found := [*_large_arrays_in((args, kwargs))]):
+        given = {_outline(leaf): array for leaf, array in found}
         infos = jax.tree.leaves(lowered.args_info)
         outlines = {id(info): _outline(shape_and_dtype(info)) for info in infos}
         arrays = {k: given[x] for k, x in outlines.items() if x in given} | arrays
@@ -144,6 +148,15 @@ def assert_in_place(
         causes.append(_likely_cause(info.donated, copies[number]))
     lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
     raise AssertionError("\n".join([f"{getattr(fn, '__name__', 'fn')} copies a buffer:", *lines]))
+
+
+def _jit_for(arguments: PyTree) -> Callable[..., Any]:
+    """Returns `nnx.jit` for an NNX module, because `jax.jit` would drop the changes made to it."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return jax.jit
+    kinds = nnx.Module, nnx.Variable
+    nodes = jax.tree.leaves(arguments, lambda node: isinstance(node, kinds))
+    return nnx.jit if any(isinstance(node, kinds) for node in nodes) else jax.jit
 
 
 class _LargeArray(NamedTuple):
@@ -214,6 +227,7 @@ class _Tracked(NamedTuple):
         parameter: The input's position among the program's parameters.
         elements: The number of elements in the input.
         members: The number of vmapped buffers that share the input.
+        is_member: Whether this array has only some of those buffers.
         rewritten_by: The operations, such as "select", that computed this array from the input.
             `_Program._record` reports them as copies once the array is written to memory.
     """
@@ -221,14 +235,15 @@ class _Tracked(NamedTuple):
     parameter: int
     elements: int
     members: int
+    is_member: bool = False
     rewritten_by: frozenset[str] = frozenset()
 
 
 def _find_copies(text: str, members: Mapping[int, int]) -> dict[int, set[str]]:
     """Finds the input arrays that a compiled program copies in full.
 
-    `text` is the program as `compiled.as_text()` prints it, and `members` has an entry for
-    the position of each input to check. The result maps the position of each copied input to the
+    `text` is the program as `compiled.as_text()` prints it, and `members` has an entry for the
+    position of each input to check. The result maps the position of each copied input to the
     operations that copy it, as in `{0: {"copy"}}`.
     """
     program = _Program(text)
@@ -333,17 +348,23 @@ class _Program:
                 return self.run(instruction.called("to_apply")[0], operands)
             case "fusion":
                 return self.run(instruction.called("calls")[0], operands, fused=True)
-            case "gather" if isinstance(first, _Tracked) and _takes_members(instruction, first):
-                pass
             case opcode if opcode in _READS:
-                return None
+                if not isinstance(first, _Tracked) or not _takes_members(instruction, first):
+                    return None
+                operands = [first._replace(is_member=True)]
             case opcode if opcode in _IN_PLACE and first is not None:
                 return first
         tracked = [operand for operand in operands if isinstance(operand, _Tracked)]
-        if not tracked or instruction.elements < tracked[0].elements:
+        if not tracked:
+            return None
+        if (array := tracked[0]).is_member:
+            if instruction.elements >= array.elements:
+                return array._replace(is_member=False, rewritten_by=frozenset({"gather"}))
+            return array if instruction.elements * array.members >= array.elements else None
+        if instruction.elements < array.elements:
             return None
         rewritten_by = frozenset({instruction.opcode}).union(*(x.rewritten_by for x in tracked))
-        return tracked[0]._replace(rewritten_by=rewritten_by)
+        return array._replace(rewritten_by=rewritten_by)
 
     def _record(self, value: _Value) -> _Value:
         """Records a copy if `value` is a new full-size array made from one of a buffer's arrays.
@@ -358,10 +379,11 @@ class _Program:
         return value
 
 
-def _takes_members(gather: _Instruction, array: _Tracked) -> bool:
-    """Returns whether a gather reads whole buffers of a population, and not single steps."""
-    [sizes] = re.findall(r"slice_sizes=\{([\d,]*)\}", gather.attributes)
-    return math.prod(map(int, re.findall(r"\d+", sizes))) * array.members >= array.elements
+def _takes_members(read: _Instruction, array: _Tracked) -> bool:
+    """Returns whether an instruction reads whole buffers of a population, and not single steps."""
+    sizes = re.search(r"slice_sizes=\{([\d,]*)\}", read.attributes)
+    elements = math.prod(map(int, re.findall(r"\d+", sizes[1]))) if sizes else read.elements
+    return array.members > 1 and elements * array.members >= array.elements
 
 
 def _merge(a: _Value, b: _Value) -> _Value:

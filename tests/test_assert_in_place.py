@@ -169,10 +169,21 @@ def test_a_call_with_no_buffer_or_with_donation_given_twice_raises():
         assert_in_place(jax.jit(jrp.clear), shapes(), donate_argnums=0)
 
 
-@pytest.mark.gate
-def test_an_index_into_a_population_copies_every_buffer_and_replacing_one_does_not():
+@pytest.mark.gate_cases(0)
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        lambda x, source: x[source],
+        lambda x, source: jnp.broadcast_to(x[source[0]], x.shape),
+        lambda x, source: jnp.roll(x, 1, 0),
+        lambda x, source: jnp.repeat(x[source[:2]], 2, 0),
+        lambda x, source: jnp.stack([x[each] for each in source]),
+        lambda x, source: jax.lax.map(lambda each: x[each], source),
+    ],
+)
+def test_an_index_into_a_population_copies_every_buffer_and_replacing_one_does_not(rebuild):
     def take(population, source):
-        return jax.tree.map(lambda x: x[source], population)
+        return jax.tree.map(lambda x: rebuild(x, source), population)
 
     def replace(population, source):
         return jax.tree.map(lambda x: x.at[source[0]].set(x[source[1]]), population)

@@ -20,17 +20,28 @@ def test_an_nnx_module_prints_and_its_copies_are_found(as_variable):
     class Agent(nnx.Module):
         def __init__(self):
             self.replay = (nnx.Variable if as_variable else nnx.data)(jrp.init(STEP, 1000))
+            self.idle = nnx.Variable(jrp.init(STEP, 1000))
+            self.wide = nnx.Variable(jrp.init(STEP, 2000, num_envs=4, priority=jrp.Prioritized()))
 
-    def add(agent):
+    def add(agent, keep=None):
+        old = agent.replay.get_value() if as_variable else agent.replay
+        new = jrp.add(old, STEP)
+        if keep is not None:
+            new = jax.tree.map(lambda *both: jnp.where(keep, *both), new, old)
         if as_variable:
-            agent.replay.set_value(jrp.add(agent.replay.get_value(), STEP))
+            agent.replay.set_value(new)
         else:
-            agent.replay = jrp.add(agent.replay, STEP)
+            agent.replay = new
 
-    assert all("1,000 transitions" in str(agent) for agent in (Agent(), nnx.eval_shape(Agent)))
+    population = nnx.vmap(lambda _: Agent())(jnp.arange(3))
+    assert all("4 environments" in str(x) for x in (Agent(), nnx.eval_shape(Agent), population))
     jrp.testing.assert_in_place(nnx.jit(add, donate_argnums=0), Agent())
-    with pytest.raises(AssertionError, match=r"(?s)obs.*no donation"):
-        jrp.testing.assert_in_place(nnx.jit(add), Agent())
+    jrp.testing.assert_in_place(add, Agent(), donate_argnums=0)
+    for step_function in (nnx.jit(add), add):
+        with pytest.raises(AssertionError, match=r"(?s)obs.*no donation"):
+            jrp.testing.assert_in_place(step_function, Agent())
+    with pytest.raises(AssertionError, match="where over the buffer"):
+        jrp.testing.assert_in_place(add, Agent(), True, donate_argnums=0)
 
 
 def test_an_equinox_module_trains_in_place():

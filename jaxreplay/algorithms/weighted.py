@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +37,12 @@ def draw_weighted(
     A transition with a weight of 0 is never drawn. Neither is one that the buffer's `Starts` rules
     out. The buffer's priorities are ignored.
 
+    Each shard of a sharded buffer fills an equal part of the batch from its own transitions, which
+    `probability` takes into account. With replacement, `weight` then corrects for shards with
+    unequal total weights. Without it, a shard that runs out leaves the rest of its part invalid.
+
     Args:
-        buffer: A buffer, ring or pool. Each shard of one draws an equal part of the batch.
+        buffer: A buffer, ring or pool.
         key: One PRNG key.
         batch_size: The number of transitions, or the shape of the batch. It is static.
         weights: Booleans or numbers of at least 0, with the shape and the order of
@@ -50,8 +55,7 @@ def draw_weighted(
     Returns:
         A `Draw` whose fields have the shape `batch_size`. Its `probability` is the transition's
         share of all the weights. Its `weight` is 1 in valid rows, so a loss follows the
-        distribution that you asked for. On a sharded buffer, `weight` corrects for shards with
-        unequal total weights.
+        distribution that you asked for.
 
     Example:
         >>> ring = jrp.extend(jrp.init_ring(0, 8), jnp.arange(6))
@@ -63,39 +67,46 @@ def draw_weighted(
     check_store(buffer)
     key, shape = scalars.prng_key(key), scalars.batch_shape(batch_size)
     rows = buffer._capacity_per_env, *arrays.Axes.of({"num_envs": buffer.num_envs}).shape
-    checked = check_float32("weights", weights, rows, "entry of peek(buffer).valid")
-    checked, sizes = checked.reshape(len(checked), -1), buffer._streams.size
-    if arrays.is_readable(checked) and arrays.is_readable(sizes):
-        stored = np.asarray(checked)[np.arange(len(checked))[:, None] < np.asarray(sizes)[None]]
+    given, sizes = arrays.real_array("weights", weights), buffer._streams.size
+    # Weights such as `exp(returns)` may not fit in float32, so their exponents are kept apart.
+    xp: Any = np if isinstance(given, np.ndarray) else jnp
+    fraction, exponent = xp.frexp(given if given.dtype == np.float64 else given.astype(np.float32))
+    fraction = check_float32("weights", fraction, rows, "entry of peek(buffer).valid")
+    if arrays.is_readable(given) and arrays.is_readable(sizes):
+        stored = np.asarray(given)[(np.arange(rows[0])[:, None] < np.asarray(sizes)).reshape(rows)]
         if len(wrong := stored[~(np.isfinite(stored) & (stored >= 0))]):
             raise ValueError(f"weights must be finite and at least 0, got {wrong[0]}.")
-    return _draw_weighted(buffer, key, checked, shape, scalars.switch("replace", replace))
+    parts = fraction.reshape(rows[0], -1), exponent.reshape(rows[0], -1)
+    return _draw_weighted(buffer, key, parts, shape, scalars.switch("replace", replace))
 
 
-@compiled(weights=Partition.ENVS_AFTER_TIME, returns=Partition.BATCH, static=("shape", "replace"))
-def _draw_weighted(store: Store, key: Key, weights: jax.Array, shape: Shape, replace: bool) -> Draw:
+@compiled(parts=Partition.ENVS_AFTER_TIME, returns=Partition.BATCH, static=("shape", "replace"))
+def _draw_weighted(store: Store, key: Key, parts: Any, shape: Shape, replace: bool) -> Draw:
     shard_axis, drawable = store._shard_axis(), Ranked(store, drawable=True)
     key, shape = shard_axis.own_key(key), shard_axis.own_shape(shape)
-    rank, env = jnp.indices(weights.shape, jnp.int32)
+    rank, env = jnp.indices(parts[0].shape, jnp.int32)
     allowed = rank < drawable.sizes[None]
     if store._starts is not None:  # From here on, a rank counts only the starts.
-        weights = weights[store._streams.locate(drawable.index(env, rank, allowed))[2], env]
-    weights = jnp.where(allowed & jnp.isfinite(weights) & (weights > 0), weights, 0)
-    # Scaling by a power of two keeps sums and quotients from overflowing or underflowing.
-    largest = shard_axis.max(weights.max())
-    weights *= jnp.where(largest > 2.0**40, 2.0**-80, jnp.where(largest < 2.0**-40, 2.0**80, 1))
-    weights = jax.lax.stop_gradient(weights.ravel())
+        among_all = store._streams.locate(drawable.index(env, rank, allowed))[2]
+        parts = [part[among_all, env] for part in parts]
+    fraction, exponent = (jax.lax.stop_gradient(part.ravel()) for part in parts)
+    allowed = allowed.ravel() & jnp.isfinite(fraction) & (fraction > 0)
+    fraction, largest = jnp.where(allowed, fraction, 0), exponent.max(where=allowed, initial=-2000)
+    exponent = jnp.where(allowed, exponent - largest, 0)
+    weights, count = jnp.ldexp(fraction, exponent), math.prod(shape)
+    total = weights.sum()
 
-    choose = _with_replacement if replace else _without_replacement
-    chosen = choose(key, weights, math.prod(shape)).reshape(shape)
-    weight, total = jnp.where(chosen >= 0, weights[chosen], 0), weights.sum()
-    valid, (rank, env) = weight > 0, jnp.divmod(jnp.maximum(chosen, 0), len(drawable.sizes))
-    return Draw(
-        drawable.index(env, rank, valid),
-        valid,
-        weight=jnp.where(valid, total / shard_axis.max(total), 0),
-        probability=jnp.where(valid, weight / total / shard_axis.size, 0),
-    )
+    if replace:
+        chosen = _with_replacement(key, weights, count).reshape(shape)
+        share = jnp.ldexp(total, largest - shard_axis.max(largest))
+        weight = share / shard_axis.max(share)
+    else:
+        logarithms = jnp.log2(fraction) + exponent.astype(jnp.float32)
+        chosen, weight = _without_replacement(key, logarithms, count).reshape(shape), jnp.float32(1)
+    valid = (chosen >= 0) & allowed[chosen]
+    rank, env = jnp.divmod(jnp.maximum(chosen, 0), len(drawable.sizes))
+    probability = jnp.where(valid, weights[chosen] / total / shard_axis.size, 0)
+    return Draw(drawable.index(env, rank, valid), valid, jnp.where(valid, weight, 0), probability)
 
 
 def _with_replacement(key: Key, weights: jax.Array, count: int) -> jax.Array:
@@ -111,10 +122,10 @@ def _with_replacement(key: Key, weights: jax.Array, count: int) -> jax.Array:
     return node
 
 
-def _without_replacement(key: Key, weights: jax.Array, count: int) -> jax.Array:
+def _without_replacement(key: Key, log2_weights: jax.Array, count: int) -> jax.Array:
     """Returns the first `count` winners of the race in `_waiting_times`, padded with -1."""
-    speeds = weights / _waiting_times(key, weights.shape)
-    winners = jax.lax.top_k(speeds, min(count, len(weights)))[1]
+    speeds = log2_weights - jnp.log2(_waiting_times(key, log2_weights.shape))
+    winners = jax.lax.top_k(speeds, min(count, len(speeds)))[1]
     return jnp.pad(winners, (0, count - len(winners)), constant_values=-1)
 
 

@@ -162,7 +162,7 @@ def memory_warning(store: Any, episode_length: int = LONG_EPISODE) -> str | None
     if store._min_episode_length > 1:
         return None
     needed = readable_slots_for(store._capacity_per_env, episode_length)
-    spare = (store._observations.slots - needed) * store._streams.size.size * obs_bytes
+    spare = (store._observations.slots - needed) * math.prod(store._streams.size.shape) * obs_bytes
     if spare < max(_LARGE_BYTES, _LARGE_SHARE * total):
         return None
     return (

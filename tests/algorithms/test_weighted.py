@@ -27,9 +27,9 @@ def shares(store, drawn):
 
 
 @pytest.mark.quick_cases(0)
-@pytest.mark.parametrize("scale", [1, 1e-30, 3e37])
+@pytest.mark.parametrize("scale", [1, 1e-30, 3e37, 1e-300, 1e300])
 def test_a_transition_is_drawn_in_proportion_to_its_weight(scale):
-    ring, weights = uneven_ring(), np.float32([[1, 0, 2, 0, 0, 3], [0, 4, 0, 0, np.nan, 7]]).T
+    ring, weights = uneven_ring(), np.array([[1, 0, 2, 0, 0, 3], [0, 4, 0, 0, np.nan, 7]]).T
     drawn = jrp.draw_weighted(ring, KEY, (2, 20_000), weights * scale)
     expected = {3: 0.1, 5: 0.2, 8: 0.3, 101: 0.4}
     assert shares(ring, drawn) == pytest.approx(expected, abs=0.01)
@@ -48,6 +48,16 @@ def test_without_replacement_each_row_is_drawn_from_what_is_left():
     for a, b in itertools.permutations([0, 2, 3, 5], 2):
         expected = WEIGHTS[a] / 8 * WEIGHTS[b] / (8 - WEIGHTS[a])
         assert (found[:, :2] == [a, b]).all(1).mean() == pytest.approx(expected, abs=0.012)
+
+
+@pytest.mark.parametrize(
+    "weights", [np.exp([300.0, 700, -700, -300]), jnp.array([1e10, 3e38, 1e-37, 1e-15])]
+)
+def test_weights_of_very_different_sizes_keep_their_order(weights):
+    ring = counting_ring(4)
+    drawn = jrp.items(ring, jrp.draw_weighted(ring, KEY, 4, weights, replace=False))
+    assert drawn.valid.all() and drawn.data.tolist() == [1, 0, 3, 2]
+    assert shares(ring, jrp.draw_weighted(ring, KEY, 100, weights)) == {1: 1}
 
 
 @pytest.mark.slow
@@ -93,6 +103,8 @@ def test_the_weights_of_a_sharded_draw_correct_for_unequal_shards():
     assert shares(ring, drawn).keys() == {3, 4, 5, 100}
     np.testing.assert_allclose(drawn.weight, np.repeat([1, 1 / 3], 500), rtol=1e-5)
     np.testing.assert_allclose(drawn.probability, np.repeat([1 / 6, 1 / 2], 500), rtol=1e-5)
+    once = jrp.draw_weighted(ring, KEY, 4, np.isin(jrp.peek(ring).data, [3, 4, 100]), replace=False)
+    assert once.weight.tolist() == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

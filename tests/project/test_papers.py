@@ -146,7 +146,6 @@ def test_dreamer(recipes):
     drawn = jrp.transitions(buffer, jrp.draw(buffer, KEY, 1000))
     assert np.unique(drawn.obs).tolist() == rows["obs"][0].tolist()
 
-    buffer = jrp.update_extras(buffer, index[2::4], {"fresh": np.ones(4, bool)})
     buffer, chosen = recipes.fresh_first(buffer, KEY, 5)
     online = jrp.sequences(buffer, chosen[:3], 3, burn_in=1, cross_episodes=True).obs.T
     assert sorted(online.tolist()) == [[1, 2, 3, 4], [5, 10, 11, 12], [13, 20, 21, 22]]
