@@ -27,6 +27,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from typing_extensions import Self
 
@@ -255,17 +256,12 @@ def same_values(a: Any, b: Any, xp: ModuleType = jnp) -> Any:
         return same_values(a.real, b.real, xp) & same_values(a.imag, b.imag, xp)
     if not jnp.issubdtype(a.dtype, jnp.floating):
         return a == b
-    both_nan = xp.isnan(a) & xp.isnan(b)
     if a.dtype.itemsize == 1:
-        return both_nan | (a == b)
-    x, y = _ordinal(a, xp), _ordinal(b, xp)
-    if a.dtype.itemsize == 2:
-        return both_nan | (x == y)
-    close = (x <= y + _ULPS) & (y <= x + _ULPS) & xp.isfinite(a) & xp.isfinite(b)
-    return both_nan | (x == y) | close
-
-
-def _ordinal(value: Any, xp: ModuleType) -> Any:
-    """Maps floats to integers so that adjacent floats differ by 1, and both zeros map to 0."""
-    bits = value.view(f"int{8 * value.dtype.itemsize}")
-    return xp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
+        return xp.isnan(a) & xp.isnan(b) | (a == b)
+    # Without its sign, a float's bits count up by 1 from zero to infinity, and NaNs come next.
+    bits, ulps = np.dtype(f"uint{8 * a.dtype.itemsize}"), _ULPS * (a.dtype.itemsize > 2)
+    x, y, infinity = a.view(bits), b.view(bits), np.array(np.inf, a.dtype).view(bits)
+    size_x, size_y = (each & bits.type(np.iinfo(bits).max >> 1) for each in (x, y))
+    close = (x - y + ulps <= 2 * ulps) | (size_x + size_y <= ulps)
+    both_finite = xp.maximum(size_x, size_y) < infinity
+    return (x == y) | close & both_finite | (xp.minimum(size_x, size_y) > infinity)

@@ -25,6 +25,8 @@ def ulps_above(value, count, dtype=np.float32):
         (ulps_above(-3, 4), np.float32(-3), 0),
         (ulps_above(-3, 5), np.float32(-3), 1),
         (np.float32(0.0), np.float32(-0.0), 0),
+        (-ulps_above(0, 2), ulps_above(0, 2), 0),
+        (-ulps_above(0, 2), ulps_above(0, 3), 1),
         (np.float32(1), np.float32(-1), 1),
         (np.float32(2), np.float32(-2), 1),
         (np.float32(0), np.float32(1e-30), 1),
