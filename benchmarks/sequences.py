@@ -15,11 +15,12 @@ from benchmarks.timing import Cycles, race
 BATCH_SIZE, LENGTH = 32, 80
 
 
-def ours(data: jrp.Transition) -> Cycles:
+def ours(data: jrp.Transition, uses_next_obs: bool = True) -> Cycles:
     def cycle(buffer: jrp.Buffer, step: jrp.Transition, key: jax.Array) -> tuple[Any, Any]:
         buffer = jrp.add(buffer, step)
         chosen = jrp.draw(buffer, key, BATCH_SIZE)
-        return buffer, jrp.sequences(buffer, chosen, LENGTH, cross_episodes=True)
+        batch = jrp.sequences(buffer, chosen, LENGTH, cross_episodes=True)
+        return buffer, batch if uses_next_obs else batch.replace(next_obs=None)
 
     starts = jrp.Starts(LENGTH, cross_episodes=True)
     return Cycles(cycle, workload.full_buffer(data, starts=starts), data)
@@ -41,11 +42,15 @@ def theirs(data: jrp.Transition, same_fields: bool) -> Cycles:
 
 def run() -> Iterator[Result]:
     data = workload.steps()
+    items = workload.item(data)
     peers = {
         "flashbax, time-major with next_obs": {"trajectory buffer": theirs(data, True)},
         "flashbax, raw windows": {"trajectory buffer": theirs(data, False)},
     }
     reads = dict.fromkeys(["action", "reward", "done"], range(LENGTH))
     reads["obs"] = [*range(LENGTH), *range(1, LENGTH + 1)]
-    floor = floors.cycles(workload.item(data), reads, BATCH_SIZE)
-    yield from race(f"Sequences, {BATCH_SIZE} x {LENGTH}", ours(data), peers, floor)
+    work = f"Sequences, {BATCH_SIZE} x {LENGTH}"
+    yield from race(work, ours(data), peers, floors.cycles(items, reads, BATCH_SIZE))
+    del peers["flashbax, time-major with next_obs"]
+    floor = floors.cycles(items, reads | {"obs": range(LENGTH)}, BATCH_SIZE)
+    yield from race(f"{work}, `next_obs` unused", ours(data, uses_next_obs=False), peers, floor)

@@ -181,6 +181,10 @@ class FloatHeaders(struct.PyTreeNode):
         return cls(Headers.empty(bare, num_envs, capacity_per_env, layout), floats)
 
     @property
+    def words(self) -> Columns:
+        return self.integers.words
+
+    @property
     def reward_spec(self) -> jax.ShapeDtypeStruct:
         return self.floats.spec["reward"]
 

@@ -215,6 +215,13 @@ class BufferCursor(Cursor):
     read of them happen at once, or a GPU would copy the array to repeat it after a reward update.
     """
 
+    def window(self, before: int, length: int, *, fused: bool = False) -> Self:
+        steps, store = super().window(before, length, fused=fused), self._store
+        if not fused:
+            return steps
+        slot = store._rows.words.prefetched(steps._env, steps._slot, store._action)
+        return dataclasses.replace(steps, _slot=slot)
+
     def header(self) -> Header:
         """Returns each transition's reward, flags, step number and the slot of its `obs`."""
         header = self._store._rows.read(self._env, self._slot, self._fused)
