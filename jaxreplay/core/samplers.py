@@ -24,6 +24,7 @@ from jaxreplay.xla.random import (
     open_fraction,
     permute,
     random_below,
+    random_words,
     words_to_permute,
 )
 from jaxreplay.xla.sharding import MappedAxis, Partition
@@ -251,13 +252,13 @@ def _draw_rows(
     # The search down the sum tree uses new random numbers at each level, and each level makes them
     # from a seed of two uint32 values. With several groups, `rotation` below needs one more seed.
     strata, seed_words = rows // groups, 2 * (search.depth + (groups > 1))
-    # All random bits come from one call, because each call runs JAX's costly Threefry generator.
-    random_words = jax.random.bits(key, (seed_words + words_to_permute(strata),), jnp.uint32)
-    seeds = random_words[:seed_words].reshape(-1, 2)
+    # All random bits come from one call, because each call runs the costly Threefry generator.
+    words = random_words(key, seed_words + words_to_permute(strata))
+    seeds = words[:seed_words].reshape(-1, 2)
     group, position = _equal_shares(shape, groups)
     # Give the priority intervals (strata) to the samples in a random order. Otherwise the batch
     # would be sorted by position in the buffer, and `batch[:32]` would cover only one region.
-    stratum = permute(position, strata, random_words[seed_words:])
+    stratum = permute(position, strata, words[seed_words:])
     if groups > 1:
         # Every group (environment) got the same shuffle above, so sample j of each group would come
         # from the same interval. To avoid that, each group adds its own random offset to its
@@ -294,10 +295,10 @@ def deal_rows(key: Key, shape: Shape, shares: jax.Array) -> jax.Array:
     ends = jnp.where(ends < ends[-1], ends * rows / ends[-1], rows)[:-1]
     whole, fraction = jnp.floor(ends).astype(jnp.int32), ends - jnp.floor(ends)
 
-    def assign(random_words: jax.Array) -> jax.Array:
-        ends = whole + (fraction > open_fraction(random_words[0])).astype(jnp.int32)
-        position = permute(jnp.arange(rows, dtype=jnp.int32), rows, random_words[1:])
+    def assign(words: jax.Array) -> jax.Array:
+        ends = whole + (fraction > open_fraction(words[0])).astype(jnp.int32)
+        position = permute(jnp.arange(rows, dtype=jnp.int32), rows, words[1:])
         return (position[:, None] >= ends[None]).sum(1, dtype=jnp.int32)
 
-    random_words = jax.random.bits(key, (members, 1 + words_to_permute(rows)), jnp.uint32)
-    return jax.vmap(assign)(random_words).reshape(shape)
+    words = random_words(key, members * (1 + words_to_permute(rows)))
+    return jax.vmap(assign)(words.reshape(members, 1 + words_to_permute(rows))).reshape(shape)

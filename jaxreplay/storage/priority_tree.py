@@ -19,7 +19,7 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -31,7 +31,7 @@ from jaxreplay.records import Index
 from jaxreplay.storage.packing import CPU_FAN_OUT, Layout, Natural, tree_size_for
 from jaxreplay.storage.slots import Slots, Streams
 from jaxreplay.xla.barriers import after, materialize_on_accelerator, materialize_on_cpu
-from jaxreplay.xla.indexing import gather_in_range, put, put_largest, unstack
+from jaxreplay.xla.indexing import divide, gather_in_range, put, put_largest, unstack
 from jaxreplay.xla.sharding import vary_with
 
 
@@ -205,7 +205,7 @@ class PrioritySearch:
                 at = step(depth, at, read(at.node), fraction)
                 # Storing the result stops XLA from repeating this search in every lower level.
                 at = materialize_on_accelerator(jax.tree.map(materialize_on_cpu, at))
-        env, slot = at.node // tree.leaves_per_env, at.node % tree.leaves_per_env
+        env, slot = divide(at.node, tree.leaves_per_env)
         return self._streams.index(env, slot, at.scaled_priority > 0), at.scaled_priority
 
     @staticmethod
@@ -244,13 +244,14 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     level can therefore draw a fresh point in the overlap without changing any probability. A fresh
     point is needed because one float32 is too coarse to choose among millions of transitions.
     """
-    ends, fan_out = _running_sums(scaled_priorities), scaled_priorities.shape[1]
     # A fraction of a tiny sum would underflow to zero, so tiny sums are scaled up. Multiplying by a
     # power of two is exact and keeps all ratios.
-    scale = jnp.where(ends[-1] < 2.0**-32, jnp.float32(2.0**64), 1)
-    ends = [end * scale for end in ends]
+    scale = jnp.where(at.scaled_priority < 2.0**-32, jnp.float32(2.0**64), 1)
+    ends = [end * scale for end in _running_sums(scaled_priorities)]
+    fan_out = len(ends)
     starts = [jnp.zeros_like(at.low), *ends[:-1]]
-    low, high = at.low * ends[-1], at.high * ends[-1]
+    total = at.scaled_priority * scale  # This equals `ends[-1]`.
+    low, high = at.low * total, at.high * total
     # The random point is `low + past_low`, but that sum is never computed. If `high - low` is tiny
     # compared with `low`, float32 would round the sum to `low` and lose the randomness.
     past_low = fraction * (high - low)
@@ -263,13 +264,13 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     # each of the other results. Only `by_scatter` prevents all of those searches.
     node = materialize_on_cpu(at.node * fan_out + child, by_scatter=True)
 
-    def of_child(values: Sequence[jax.Array]) -> jax.Array:
-        # `node & (fan_out - 1)` equals `child`. It is derived from `node`, which XLA has already
-        # stored, because using `child` here would make XLA search for the child again.
-        return jax.lax.select_n(node & (fan_out - 1), *values)
-
-    start = of_child(starts)
-    width = jnp.maximum(of_child(ends) - start, jnp.finfo(jnp.float32).tiny)
+    # `node & (fan_out - 1)` equals `child`. It is derived from `node`, which XLA has already
+    # stored, because using `child` here would make XLA search for the child again.
+    child, siblings = node & (fan_out - 1), unstack(scaled_priorities, axis=1)
+    # `start` equals `starts[child]`. If it used `starts`, a CPU would store each of them first.
+    start = sum((jnp.where(k < child, x, 0) for k, x in enumerate(siblings[:-1])), jnp.float32(0))
+    scaled_priority = jax.lax.select_n(child, *siblings)
+    start, end = start * scale, (start + scaled_priority) * scale
+    width = jnp.maximum(end - start, jnp.finfo(jnp.float32).tiny)
     low, high = (jnp.clip((x - start) / width, 0, 1) for x in (low, high))
-    scaled_priority = of_child(unstack(scaled_priorities, axis=1))
     return _Interval(node, scaled_priority, low, high)

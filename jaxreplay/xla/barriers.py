@@ -32,7 +32,8 @@ _SCATTERS: dict[str, Any] = {
 # `_write_nothing` puts up to this many unused values into the compiled program as a constant.
 _MOST_CONSTANT_VALUES = 128
 # `_write_nothing` writes at these positions. They are out of range, so the write changes nothing.
-_NOWHERE = np.array([-1, -1], np.int32)
+# They differ, because XLA would compile a kernel to fill an array with equal values.
+_NOWHERE = np.array([-1, -2], np.int32)
 
 
 def materialize(array: jax.Array) -> jax.Array:
@@ -131,10 +132,13 @@ def _write_nothing(array: jax.Array, nowhere: jax.Array | np.ndarray = _NOWHERE)
         return array
     rows = array.reshape(array.shape or (1,))
     shape = len(nowhere), *rows.shape[1:]
-    if array.dtype in (np.int32, np.float32) and math.prod(shape) <= _MOST_CONSTANT_VALUES:
+    if (
+        array.dtype in (np.int32, np.uint32, np.float32)
+        and math.prod(shape) <= _MOST_CONSTANT_VALUES
+    ):
         # The values are never written, so any will do. XLA would compile a kernel to fill an array
-        # with zeros, whereas it stores 0, 1, 2, ... as a constant.
-        unused = jnp.asarray(np.arange(math.prod(shape), dtype=array.dtype).reshape(shape))
+        # with zeros or with 0, 1, 2, ..., whereas it stores 0, -1, -2, ... as a constant.
+        unused = jnp.asarray(-np.arange(math.prod(shape), dtype=array.dtype).reshape(shape))
     else:
         unused = jnp.zeros(shape, array.dtype)
     return scatter(rows, (nowhere,), unused, "set").reshape(array.shape)
@@ -151,7 +155,8 @@ def scatter(array: jax.Array, at: tuple[Any, ...], values: jax.Array, how: str) 
         return array
     indexed = tuple(range(len(at)))
     axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, values.ndim)), indexed, indexed)
-    return _SCATTERS[how](array, jnp.stack(at, axis=1), values, axes, mode="drop")
+    stack: Any = np.stack if isinstance(at[0], np.ndarray) else jnp.stack
+    return _SCATTERS[how](array, stack(at, axis=1), values, axes, mode="drop")
 
 
 def unchanged(tree: PyTree) -> PyTree:

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.checks.scalars import generator_name, is_key
 from jaxreplay.xla.barriers import materialize, materialize_on_cpu
 from jaxreplay.xla.indexing import wrap_backward
 from jaxreplay.xla.sharding import vary_with
@@ -35,6 +36,38 @@ def set_apart(key: jax.Array, purpose: str) -> jax.Array:
     pass the same key to two functions, such as `draw` and `future`, without correlating them.
     """
     return jax.random.fold_in(key, jnp.uint32(zlib.crc32(purpose.encode())))
+
+
+def random_words(key: jax.Array, count: int) -> jax.Array:
+    """Returns `jax.random.bits(key, (count,), jnp.uint32)`.
+
+    On a CPU, JAX runs Threefry as a loop of a dozen kernels, each of which takes time to compile
+    and to launch. Written out, it is one kernel.
+    """
+    key = key if is_key(key.dtype) else jax.random.wrap_key_data(key)
+    plain = jax.random.bits(key, (count,), jnp.uint32)  # JAX's check for reused keys sees this.
+    if generator_name(key.dtype) != "threefry2x32":
+        return plain
+    number, half = jnp.arange(count, dtype=jnp.uint32), -(-count // 2)
+    if jax.config.jax_threefry_partitionable:
+        x, y = _threefry(key, jnp.zeros_like(number), number)
+        return materialize_on_cpu(x ^ y)
+    partner = number % half + half
+    x, y = _threefry(key, number % half, jnp.where(partner < count, partner, 0))
+    return materialize_on_cpu(jnp.where(number < half, x, y))
+
+
+def _threefry(key: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Hashes pairs of words with the 20 rounds of Threefry-2x32 (Salmon and others, 2011)."""
+    first, second = jax.random.key_data(key)
+    schedule = first, second, first ^ second ^ jnp.uint32(0x1BD11BDA)
+    x, y = x + first, y + second
+    for turn in range(1, 6):
+        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            x += y
+            y = (y << bits | y >> 32 - bits) ^ x
+        x, y = x + schedule[turn % 3], y + schedule[(turn + 1) % 3] + turn
+    return x, y
 
 
 def hashed(seed: jax.Array, counter: jax.Array) -> jax.Array:
@@ -80,7 +113,7 @@ def hashed_below(key: jax.Array, counter: jax.Array, limit: jax.Array) -> jax.Ar
     bits would be too few. With a limit of a billion, some results would then come from 5 of the
     2**32 values of u and others from only 4, which makes the former 25% more likely.
     """
-    high, low = (hashed(seed, counter) for seed in jax.random.bits(key, (2, 2), jnp.uint32))
+    high, low = (hashed(seed, counter) for seed in random_words(key, 4).reshape(2, 2))
     scale = limit.astype(jnp.uint32)
     # The next lines compute `floor(limit * u)` in 32-bit arithmetic, where u is `(high + low /
     # 2**32) / 2**32`. The result is the top 32 bits of `high * limit`. It is 1 larger if adding the

@@ -22,7 +22,7 @@ pytestmark = [
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older XLA divides the work otherwise")
 @pytest.mark.parametrize(
     ("cycle", "priority", "most"),
-    [(our_cycles.uniform(3), None, 80), (our_cycles.prioritized, jrp.Prioritized(), 180)],
+    [(our_cycles.uniform(3), None, 70), (our_cycles.prioritized, jrp.Prioritized(), 155)],
     ids=["uniform", "prioritized"],
 )
 def test_a_step_has_few_kernels(cycle, priority, most):

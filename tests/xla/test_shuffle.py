@@ -1,5 +1,6 @@
 """Tests that the shuffle and the hashed random numbers are uniform and independent."""
 
+import itertools
 import math
 
 import jax
@@ -7,8 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay.xla.random import expand, permute, words_to_permute
-from tests.helpers import KEY, assert_frequencies
+import jaxreplay as jrp
+from jaxreplay.xla.random import expand, permute, random_words, words_to_permute
+from tests.helpers import KEY, assert_frequencies, counting_ring
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_the_random_words_are_those_of_jax(partitionable):
+    keys = jax.random.split(KEY)[1], jax.random.PRNGKey(7), jax.random.key(7, impl="rbg")
+    with jax.threefry_partitionable(partitionable):
+        for key, count in itertools.product(keys, (1, 4, 49)):
+            actual = jax.jit(random_words, static_argnums=1)(key, count)
+            np.testing.assert_array_equal(actual, jax.random.bits(key, (count,), jnp.uint32))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(jax, "debug_key_reuse"), reason="JAX cannot check for reused keys")
+def test_jax_notices_a_key_that_is_used_for_two_draws():
+    ring = counting_ring(4)
+    with jax.debug_key_reuse(True):
+        jax.jit(lambda key: jrp.draw(ring, key, 2))(jax.random.key(0))
+        with pytest.raises(jax.errors.KeyReuseError):
+            jax.jit(lambda key: [jrp.draw(ring, key, 2) for _ in range(2)])(jax.random.key(0))
 
 
 def permutations(size, count):
