@@ -68,14 +68,10 @@ class Columns(struct.PyTreeNode):
             lambda packing, array: decode(packing.read(array, address, fused), packing.spec.dtype)
         )
 
-    def prefetched(self, env: jax.Array, slot: jax.Array, *others: "Columns") -> jax.Array:
-        """Returns `slot`, `[time, ...]`, after a CPU has cached its data here and in `others`."""
-        by_address = [
-            array
-            for each in (self, *others)
-            for packing, array in zip(each.packings, jax.tree.leaves(each.items), strict=True)
-            if type(packing) is Natural
-        ]
+    def prefetched(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """Returns `slot`, which is `[time, ...]`, after a CPU has cached its data."""
+        pairs = zip(self.packings, jax.tree.leaves(self.items), strict=True)
+        by_address = [array for packing, array in pairs if type(packing) is Natural]
         return after_prefetch(slot, by_address, self.address(env, slot))
 
     def write(self, at: Slots, items: PyTree) -> Self:

@@ -262,6 +262,7 @@ def same_values(a: Any, b: Any, xp: ModuleType = jnp) -> Any:
     bits, ulps = np.dtype(f"uint{8 * a.dtype.itemsize}"), _ULPS * (a.dtype.itemsize > 2)
     x, y, infinity = a.view(bits), b.view(bits), np.array(np.inf, a.dtype).view(bits)
     size_x, size_y = (each & bits.type(np.iinfo(bits).max >> 1) for each in (x, y))
+    # The subtraction wraps around. The second term is for values on opposite sides of zero.
     close = (x - y + ulps <= 2 * ulps) | (size_x + size_y <= ulps)
     both_finite = xp.maximum(size_x, size_y) < infinity
     return (x == y) | close & both_finite | (xp.minimum(size_x, size_y) > infinity)

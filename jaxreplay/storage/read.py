@@ -23,6 +23,7 @@ from jaxreplay.checks.arrays import size_of
 from jaxreplay.checks.scalars import is_traced
 from jaxreplay.chunks import rows_per_chunk
 from jaxreplay.records import Draw, Index, Transition
+from jaxreplay.storage.columns import Columns
 from jaxreplay.storage.headers import Header
 from jaxreplay.storage.store import Store, check_store, compiled
 from jaxreplay.xla.barriers import (
@@ -215,16 +216,10 @@ class BufferCursor(Cursor):
     read of them happen at once, or a GPU would copy the array to repeat it after a reward update.
     """
 
-    def window(self, before: int, length: int, *, fused: bool = False) -> Self:
-        steps, store = super().window(before, length, fused=fused), self._store
-        if not fused:
-            return steps
-        slot = store._rows.words.prefetched(steps._env, steps._slot, store._action)
-        return dataclasses.replace(steps, _slot=slot)
-
     def header(self) -> Header:
         """Returns each transition's reward, flags, step number and the slot of its `obs`."""
-        header = self._store._rows.read(self._env, self._slot, self._fused)
+        rows = self._store._rows
+        header = rows.read(self._env, self._slot_in(rows.words), self._fused)
         if not self._fused:
             return header
         frames = self._store._observations.frames
@@ -243,7 +238,15 @@ class BufferCursor(Cursor):
         return observations.read(self._env, slot, step, self.valid, self._fused)
 
     def action(self) -> PyTree:
-        return self._store._action.read(self._env, self._slot, self._fused)
+        actions = self._store._action
+        return actions.read(self._env, self._slot_in(actions), self._fused)
+
+    def _slot_in(self, columns: Columns) -> jax.Array:
+        """Returns the slots to read, which for a fused read a CPU has loaded into its cache.
+
+        Each field has its own prefetch, so that XLA drops it if the program never uses the field.
+        """
+        return columns.prefetched(self._env, self._slot) if self._fused else self._slot
 
     def extras(self, *indices: Index) -> tuple[Any, ...]:
         """Returns the extras and the `indices`. A later write at those waits for this read."""

@@ -155,6 +155,7 @@ def scatter(array: jax.Array, at: tuple[Any, ...], values: jax.Array, how: str) 
         return array
     indexed = tuple(range(len(at)))
     axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, values.ndim)), indexed, indexed)
+    # Constant positions stay in NumPy, or XLA would compile a kernel to stack them.
     stack: Any = np.stack if isinstance(at[0], np.ndarray) else jnp.stack
     return _SCATTERS[how](array, stack(at, axis=1), values, axes, mode="drop")
 

@@ -275,6 +275,25 @@ def test_large_extras_and_items_are_read_before_they_are_written(transformations
         jrp.testing.assert_in_place(*prepare(cycle, transformations, 2**18, PLAIN, init, example))
 
 
+@pytest.mark.gate
+def test_the_unused_fields_of_a_sequence_are_not_read_before_a_write():
+    example = step(jnp.zeros(17), jnp.zeros(17), action=jnp.zeros(6))
+
+    def without_actions(buffer):
+        batch = jrp.sample_sequences(buffer, KEY, 8, 16)
+        used = {"obs": example.obs + batch.obs.sum(), "reward": batch.reward.sum()}
+        return jrp.add(buffer, example.replace(**used))
+
+    def only_actions(buffer):
+        drawn = jrp.draw(buffer, KEY, 8)
+        action = jrp.sequences(buffer, drawn, 16, cross_episodes=True).action
+        return jrp.update_rewards(buffer, drawn, jnp.ones(8)), action
+
+    buffer = jax.eval_shape(lambda: jrp.init(example, 200_000))
+    for cycle in (without_actions, only_actions):
+        jrp.testing.assert_in_place(cycle, buffer, donate_argnums=0)
+
+
 def test_finish_reads_changes_no_values():
     buffer = jrp.add(jrp.init(EXAMPLE, 64, **EVERYTHING), batched(EXAMPLE, 4))
     reads = sample(buffer, KEY), jnp.zeros(0), jnp.float32("inf"), 3

@@ -1,5 +1,7 @@
 """A step whose `obs` differs from the previous `next_obs` is counted as an unflagged reset."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,5 +70,6 @@ def test_many_small_leaves_are_compared_as_one_array():
     for changed in range(len(obs())):
         assert jrp.stats(jrp.add(start, step(obs(changed), obs()))).breaks == 1
     program = str(jax.make_jaxpr(jrp.add)(start, step(obs(), obs())))
-    # One check for `obs` and one for the previous `next_obs`, however many leaves they have.
-    assert program.count("is_finite") == 2
+    # The sign is removed once from `obs` and once from the previous `next_obs`, however many leaves
+    # they have.
+    assert len(re.findall(rf"= and \w+ {2**31 - 1}\b", program)) == 2
