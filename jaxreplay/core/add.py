@@ -73,7 +73,8 @@ def extend(
 ) -> BufferOrRing:
     """Adds many consecutive steps from each environment to a buffer or ring.
 
-    The result is exactly the same as calling `add` for each step, but `extend` is much faster.
+    The result is exactly the same as calling `add` for each step. `extend` is much faster than
+    calling `add` from Python, or than a scan of `add` with few environments.
 
     Args:
         buffer: A buffer from `init`, or a ring from `init_ring`.
