@@ -214,13 +214,12 @@ def test_the_architecture_pages_sampler_and_view_work_on_tpu_sharded_and_vmapped
 def test_the_cookbook_uses_only_public_names_and_prints_the_same_under_jit(capsys):
     code = "\n".join(python_blocks(DOCS / "algorithms.md"))
     assert not re.search(r"\._\w|from jaxreplay", code)
-    code = re.sub(r"^def (?!filled)", "@jitted\ndef ", code, flags=re.MULTILINE)
+    code = re.sub(r"^def (?!filled|chunk_starts)", "@jitted\ndef ", code, flags=re.MULTILINE)
 
     def jitted(recipe):
-        def call(buffer, second, *rest, **options):
-            if callable(second):
-                return jax.jit(lambda buffer: recipe(buffer, second))(buffer)
-            return jax.jit(lambda *both: recipe(*both, *rest, **options))(buffer, second)
+        def call(*args, **options):
+            count = 1 if args[1:] and callable(args[1]) else 2  # the arguments to trace
+            return jax.jit(lambda *first: recipe(*first, *args[count:], **options))(*args[:count])
 
         return call
 
