@@ -18,6 +18,7 @@ from jaxreplay.storage.store import Buffer, Pool, Ring, Store, check_store, comp
 from jaxreplay.xla.sharding import Partition
 
 _FAN_OUT = 32
+_BELOW_ANY_EXPONENT = -2000  # The smallest float64 is 2**-1074.
 
 
 def draw_weighted(
@@ -39,7 +40,8 @@ def draw_weighted(
 
     Each shard of a sharded buffer fills an equal part of the batch from its own transitions, which
     `probability` takes into account. With replacement, `weight` then corrects for shards with
-    unequal total weights. Without it, a shard that runs out leaves the rest of its part invalid.
+    unequal total weights. Without replacement, a shard that has too few positive weights leaves
+    the rest of its rows invalid.
 
     Args:
         buffer: A buffer, ring or pool.
@@ -91,8 +93,8 @@ def _draw_weighted(store: Store, key: Key, parts: Any, shape: Shape, replace: bo
         parts = [part[among_all, env] for part in parts]
     fraction, exponent = (jax.lax.stop_gradient(part.ravel()) for part in parts)
     allowed = allowed.ravel() & jnp.isfinite(fraction) & (fraction > 0)
-    fraction, largest = jnp.where(allowed, fraction, 0), exponent.max(where=allowed, initial=-2000)
-    exponent = jnp.where(allowed, exponent - largest, 0)
+    largest = exponent.max(where=allowed, initial=_BELOW_ANY_EXPONENT)
+    fraction, exponent = jnp.where(allowed, fraction, 0), jnp.where(allowed, exponent - largest, 0)
     weights, count = jnp.ldexp(fraction, exponent), math.prod(shape)
     total = weights.sum()
 

@@ -74,7 +74,7 @@ def extend(
     """Adds many consecutive steps from each environment to a buffer or ring.
 
     The result is exactly the same as calling `add` for each step. `extend` is much faster than
-    calling `add` from Python, or than a scan of `add` with few environments.
+    a Python loop of `add`. With few environments, it is also much faster than a scan of `add`.
 
     Args:
         buffer: A buffer from `init`, or a ring from `init_ring`.

@@ -17,6 +17,7 @@ from jaxreplay.core.validate import as_draw
 from jaxreplay.records import Batch, Draw, Index
 from jaxreplay.storage.read import BufferCursor
 from jaxreplay.storage.store import Buffer, Store, check_store, compiled
+from jaxreplay.xla import cumulative
 from jaxreplay.xla.indexing import select, unstack
 from jaxreplay.xla.sharding import Partition
 
@@ -162,4 +163,4 @@ def _products(values: jax.Array) -> tuple[jax.Array, jax.Array]:
         *earlier, product = itertools.accumulate(unstack(values), operator.mul, initial=one)
         return jnp.stack(earlier), product
     products = jax.lax.cumprod(values)
-    return jnp.concatenate([one[None], products[:-1]]), products[-1]
+    return cumulative.previous(products, one), products[-1]

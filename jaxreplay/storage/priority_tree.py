@@ -267,7 +267,7 @@ def _descend(at: _Interval, scaled_priorities: jax.Array, fraction: jax.Array) -
     # `node & (fan_out - 1)` equals `child`. It is derived from `node`, which XLA has already
     # stored, because using `child` here would make XLA search for the child again.
     child, siblings = node & (fan_out - 1), unstack(scaled_priorities, axis=1)
-    # This repeats the sum in `starts[child]`. To share `starts`, a CPU would store all of them.
+    # Summing again is faster than using `starts`, which would make a CPU store all of its arrays.
     start = sum((jnp.where(k < child, x, 0) for k, x in enumerate(siblings[:-1])), jnp.float32(0))
     scaled_priority = jax.lax.select_n(child, *siblings)
     start, end = start * scale, (start + scaled_priority) * scale
