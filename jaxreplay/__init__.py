@@ -63,7 +63,7 @@ from jaxreplay.records import (
 from jaxreplay.storage.eviction import LowestScore, Reservoir
 from jaxreplay.storage.store import Buffer, Pool, Ring
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Batch",

@@ -1,1 +1,1 @@
-"""Saving and loading. docs/checkpoints.md describes the file format."""
+"""Saving and loading. docs/format.md describes the file format."""

@@ -1,7 +1,7 @@
 """Converts a store or a normalizer, which may be vmapped, to the rows of a checkpoint and back.
 
 The rows do not depend on how the arrays are shaped on a CPU, GPU or TPU, so a checkpoint can be
-loaded on any platform. docs/checkpoints.md describes them.
+loaded on any platform. docs/format.md describes them.
 """
 
 from __future__ import annotations

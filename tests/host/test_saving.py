@@ -56,7 +56,7 @@ def test_each_opens_the_others_checkpoint_and_goes_on_alike(options, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0", "0.4.0"])
 def test_the_buffers_of_earlier_releases_open(release, tmp_path):
     with zipfile.ZipFile(
         Path(__file__).parents[1] / "migrations" / f"release-{release}.zip"

@@ -129,6 +129,14 @@ def reservoir():
     return _filled_pool(RESERVOIR_CAPACITY, evict=jrp.Reservoir())
 
 
+def on_the_host():
+    data = steps(0, 50)
+    example = jax.tree.map(lambda x: x[0, 0], data)
+    replay = jrp.host.Replay(example, 16, num_envs=2, priority=PRIORITY, seed=7)
+    replay.extend(data, priority=data.action % 5)
+    return replay
+
+
 DROP_INS = {
     "uniform": fbx.make_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
     "prioritised": fbx.make_prioritised_trajectory_buffer(2, 8, 2, 2, 2, max_length_time_axis=6),
@@ -165,6 +173,9 @@ def write(archive):
         root = Path(folder)
         for name, value in state["replay"].items():
             jrp.save(root / "save" / name, value)
+        for name, value in state["drop_in"].items():
+            jrp.save(root / "save" / name, value)
+        on_the_host().save(root / "save" / "on_the_host")
         (root / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
         checkpointer.save(root / "orbax", state)
         checkpointer.wait_until_finished()

@@ -108,6 +108,17 @@ def test_released_states_of_the_drop_in_load(folder):
         assert_same_drop_ins(upgraded, rebuilt)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ARCHIVES[3:], ids=lambda archive: archive.stem, indirect=True)
+def test_a_replay_and_the_drop_ins_states_load_from_what_they_saved(folder):
+    replay = jrp.host.Replay.load(folder / "save" / "on_the_host")
+    chex.assert_trees_all_equal(replay.sample(64), released.on_the_host().sample(64))
+    assert_same_drop_ins(
+        {name: jrp.load(folder / "save" / name) for name in released.DROP_INS},
+        {name: released.drop_in(name) for name in released.DROP_INS},
+    )
+
+
 def assert_same_drop_ins(opened, rebuilt):
     """Asserts that the drop-in's states are equal, except for steps that a queue has consumed.
 
