@@ -18,24 +18,43 @@ nav:
   - Getting started:
       - Tutorial: tutorial.md
       - Concepts: concepts.md
-  - Guides:
-      - The buffer: buffer.md
-      - Sequences and goals: sequences.md
-      - Rollouts and epochs: rollouts.md
+      - Common mistakes: mistakes.md
+      - Migrating: migrating.md
+  - The buffer:
+      - Adding and sampling: buffer.md
+      - Priorities: priorities.md
+      - Frame stacks: frames.md
+      - Memory: memory.md
+      - Resizing: resizing.md
+      - Mixing buffers: mixing.md
+      - Inspecting: inspecting.md
+  - Training:
+      - Sequences: sequences.md
+      - Goals: goals.md
+      - Rollouts and returns: rollouts.md
+      - Rings: rings.md
+      - Epochs: epochs.md
       - Pools: pools.md
       - Algorithms: algorithms.md
       - Flax NNX and Equinox: modules.md
+  - Data:
       - Environments: environments.md
       - Offline data: datasets.md
       - Checkpoints: checkpoints.md
+  - Hardware:
       - Devices: devices.md
-      - Large buffers and actor threads: host.md
-      - Migrating: migrating.md
-  - Common mistakes: mistakes.md
+      - Hidden copies: copies.md
+      - Sharding: sharding.md
+      - Buffers in RAM or on disk: host.md
+      - Actors: actors.md
   - Reference:
       - API reference: api.md
+      - Accepted input and limits: limits.md
       - Benchmarks: benchmarks.md
+  - Contributing:
       - Architecture: architecture.md
+      - Running the tests: testing.md
+      - Checkpoint format: format.md
 
 theme:
   name: material

@@ -194,8 +194,7 @@ class Replay:
     ) -> Self:
         """Returns a new `Replay` with the contents and options of a saved `Replay` or buffer.
 
-        The checkpoint is read a few megabytes at a time, so with a `directory` it may be larger
-        than RAM.
+        The checkpoint is read in parts, so with a `directory` it may be larger than RAM.
 
         Args:
             path: The folder or URL that `Replay.save` or `jaxreplay.save` wrote to.

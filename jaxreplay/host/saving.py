@@ -1,6 +1,6 @@
 """Saves a `Replay` as an ordinary buffer's checkpoint, and loads one from such a checkpoint.
 
-Observations are converted to and from handles a few megabytes at a time.
+Observations are converted to and from handles one chunk at a time.
 """
 
 from __future__ import annotations

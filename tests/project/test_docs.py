@@ -38,15 +38,13 @@ PAGE_MARKS = {
     "concepts.md": [],
     "architecture.md": [],
     "modules.md": [pytest.mark.extras, NEEDS_NEW_ORBAX, needs_nnx],
+    "sharding.md": [pytest.mark.slow, needs_shards],
     "environments.md": [pytest.mark.extras],
     "datasets.md": [pytest.mark.extras],
 }
-# These sections need a newer JAX or Orbax. Each runs as its own test, after its page's
+# These sections need a newer Orbax. Each runs as its own test, after its page's
 # introduction, so that the rest of the page is still checked on the oldest versions.
-SECTION_MARKS = {
-    "checkpoints.md": {"Inside your own checkpoint": NEEDS_NEW_ORBAX},
-    "devices.md": {"GPUs and TPUs": NEEDS_PLATFORM_AS_DEVICE, "Sharding": needs_shards},
-}
+SECTION_MARKS = {"checkpoints.md": {"Inside your own checkpoint": NEEDS_NEW_ORBAX}}
 EXTRAS = [
     "ale_py",
     "brax",
@@ -138,10 +136,17 @@ def test_a_page_prints_what_its_comments_say(page, code, capsys, tmp_path, monke
     assert capsys.readouterr().out.splitlines() == promised
 
 
+@NEEDS_PLATFORM_AS_DEVICE
+def test_the_memory_page_gives_a_tpus_size_without_a_tpu(capsys):
+    with jax.default_device("tpu"):
+        exec(python_blocks(DOCS / "memory.md")[0], {})
+    assert "7.108 GiB" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("actor_fails", [False, True])
 def test_the_script_with_actor_processes_runs_and_ends(actor_fails, tmp_path):
-    code = code_by_section((DOCS / "host.md").read_text("utf-8"))[1]["Actor processes"]
+    code = code_by_section((DOCS / "actors.md").read_text("utf-8"))[1]["Actor processes"]
     script = tmp_path / "train.py"
     script.write_text(code.replace("range(1_000_000)", "[0, None]") if actor_fails else code)
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -184,6 +189,15 @@ def test_the_reference_matches_the_docstrings():
 def test_the_readme_links_to_every_page_and_to_no_other():
     linked = re.findall(r"\(docs/(\w+\.md)", (ROOT / "README.md").read_text("utf-8"))
     assert set(linked) == {page.name for page in DOCS.glob("*.md")}
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])  # MkDocs checks the other pages
+def test_links_into_the_manual_name_a_heading_that_exists(name):
+    links = re.findall(r"\((docs/\w+\.md)#([\w-]+)\)", (ROOT / name).read_text("utf-8"))
+    assert links
+    for page, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings], page
 
 
 def test_the_algorithms_page_names_every_example_and_no_other():
