@@ -110,6 +110,7 @@ def test_released_states_of_the_drop_in_load(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", ARCHIVES[3:], ids=lambda archive: archive.stem, indirect=True)
+@pytest.mark.gate
 def test_a_replay_and_the_drop_ins_states_load_from_what_they_saved(folder):
     replay = jrp.host.Replay.load(folder / "save" / "on_the_host")
     chex.assert_trees_all_equal(replay.sample(64), released.on_the_host().sample(64))

@@ -193,11 +193,11 @@ def test_the_readme_links_to_every_page_and_to_no_other():
 
 @pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])  # MkDocs checks the other pages
 def test_links_into_the_manual_name_a_heading_that_exists(name):
-    links = re.findall(r"\((docs/\w+\.md)#([\w-]+)\)", (ROOT / name).read_text("utf-8"))
+    links = re.findall(r"\((docs/\w+\.md)#?([\w-]*)\)", (ROOT / name).read_text("utf-8"))
     assert links
     for page, anchor in links:
-        headings = re.findall(r"^#+ (.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
-        assert anchor in [heading.lower().replace(" ", "-") for heading in headings], page
+        headings = re.findall(r"^##+ (.*)", (ROOT / page).read_text("utf-8"), re.MULTILINE)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], page
 
 
 def test_the_algorithms_page_names_every_example_and_no_other():
