@@ -11,7 +11,7 @@ from jaxreplay.aliases import Key, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.packages import require
 from jaxreplay.envs.pure import where_ended
-from jaxreplay.envs.step import Env, Step
+from jaxreplay.envs.step import Env, Step, own_copy
 from jaxreplay.records import Transition
 
 # With `fresh_resets=True`, the state of an ended episode is replaced by a newly reset state. These
@@ -106,7 +106,7 @@ class BraxAdapter:
         if self.num_envs is not None and self._batch_size is None:
             key = jax.random.split(key, self.num_envs)
         state = self._reset(key)
-        return state.obs, state
+        return own_copy(state.obs), state
 
     def step(self, key: Key, state: PyTree, action: jax.Array) -> tuple[PyTree, Step]:
         """Takes one step in every environment, and resets the environments whose episode ended.
@@ -137,7 +137,7 @@ class BraxAdapter:
                 info=after.info | {k: x for k, x in fresh.info.items() if k not in _STEP_INFO_KEYS},
             )
             after = where_ended(done, fresh, after)
-        return after, Step(after.obs, transition, jnp.ones_like(done), after.metrics)
+        return after, Step(own_copy(after.obs), transition, jnp.ones_like(done), after.metrics)
 
 
 def _count_envs(num_envs: Any, batch_size: int | None, batched: bool) -> int | None:

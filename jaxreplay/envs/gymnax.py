@@ -9,7 +9,7 @@ import numpy as np
 from jaxreplay.aliases import Key, PyTree
 from jaxreplay.checks import scalars
 from jaxreplay.checks.packages import require
-from jaxreplay.envs.step import Env, Step
+from jaxreplay.envs.step import Env, Step, own_copy
 from jaxreplay.records import Transition
 
 
@@ -90,7 +90,7 @@ class GymnaxAdapter:
 
     def _reset_one(self, key: Key) -> tuple[PyTree, PyTree]:
         obs, inner = self.env.reset(key, self.params)
-        return obs, (obs, inner)
+        return own_copy(obs), (obs, inner)
 
     def _step_one(self, key: Key, state: PyTree, action: PyTree) -> tuple[PyTree, Step]:
         last_obs, inner = state
@@ -105,7 +105,7 @@ class GymnaxAdapter:
         obs, inner, reward, terminated, truncated, info = outcome
         final_obs = info["final_observation"]
         transition = Transition(last_obs, action, reward, terminated, truncated, final_obs)
-        return (obs, inner), Step(obs, transition, jnp.array(True), info)
+        return (obs, inner), Step(own_copy(obs), transition, jnp.array(True), info)
 
 
 def _check_wrapper(step: Step) -> None:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+import jax.numpy as jnp
+
 from jaxreplay.aliases import Leaf, PyTree
 from jaxreplay.records import Transition
 
 # The type hint for an environment from Gymnasium, Brax or another library. It is `Any` because
 # those libraries may not be installed.
 Env: TypeAlias = Any
+
+
+def own_copy(obs: PyTree) -> PyTree:
+    """Copies an observation that the state has too, because JAX cannot donate one array twice."""
+    return jax.tree.map(jnp.copy, obs)
 
 
 class Step(NamedTuple):

@@ -153,3 +153,33 @@ def test_gymnax_wrappers_must_keep_the_final_observation():
     with pytest.raises(ValueError, match="but not info"):
         jrp.envs.GymnaxAdapter(env)
     assert jrp.envs.GymnaxAdapter(LogWrapper(env._env)).example.obs.shape == (4,)
+
+
+def gymnax_adapter():
+    import gymnax
+
+    return jrp.envs.GymnaxAdapter(*gymnax.make("CartPole-v1"), num_envs=2)
+
+
+def brax_adapter():
+    import brax.envs
+
+    return jrp.envs.BraxAdapter(brax.envs.create("fast"), num_envs=2)
+
+
+def pure_adapter():
+    def step(key, x, action):
+        return x, x, 0.0, False, False, {}
+
+    return jrp.envs.JaxAdapter(lambda key: (0, 0), step, action=0, num_envs=2)
+
+
+@pytest.mark.parametrize("make", [gymnax_adapter, brax_adapter, pure_adapter])
+def test_the_observation_and_the_state_can_be_donated_together(make):
+    adapter = make()
+    donate = jax.jit(lambda carry: jax.tree.map(jnp.flip, carry), donate_argnums=0)
+    _, state = donate(adapter.reset(KEY))
+    example = jnp.zeros_like(adapter.example.action)
+    state, step = adapter.step(KEY, state, jnp.stack([example] * 2))
+    donate((step.obs, state))
+    assert step.obs.is_deleted()
