@@ -142,12 +142,16 @@ def find_boundaries(
         terminating = {name: own & is_end for name, own in terminating.items()}
     terminated = terminations.union(terminating, roles, rows)
     is_end |= terminated
+    headless = first_row & (table.source.headless or not all(x[0] for x in starts.values()))
     if limit is not None:
-        at_limit = _at_limit(table, roles, is_end | table.resets | final, data_end, limit) & ~final
+        stops = is_end | table.resets | final
+        at_limit = _at_limit(table, roles, stops, data_end, limit) & ~final
         if not terminating:
             # An episode that ends before the time limit has terminated, unless the data stops.
             is_over = ends if of("ends") else kind == "episode"
             terminated = is_end & ~at_limit & (is_over | ~data_end)
+            after_gap = headless | rows_after(stops & ~is_end & ~final)
+            _check_ended_early(table, roles, terminated, after_gap, _first_row_of(stops), limit)
         is_end, flagged = is_end | at_limit, flagged | at_limit | rows_after(at_limit) & final
     flagged |= terminated | rows_after(terminated) & final
     unfinished = last_row & (kind == "stream" or (kind == "flat" and not markers))
@@ -163,7 +167,7 @@ def find_boundaries(
         lacks_next_obs=is_end & ("next_observations" not in table.data and not final.any()),
         flagged=flagged,
         unfinished=unfinished & ~flagged,
-        headless=first_row & (table.source.headless or not all(x[0] for x in starts.values())),
+        headless=headless,
         has_starts=bool(starts or of("episode_index", "step_index")),
         first_rows=first_row | rows_after(last_rows),
         last_rows=last_rows,
@@ -219,8 +223,7 @@ def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limi
                 f"data[{name!r}] skips steps, so the reader cannot count up to max_episode_steps. "
                 f"Leave out max_episode_steps, and flag the time limits in a 'truncated' column."
             )
-    row = np.arange(table.rows)
-    at_limit = (row + 1 - np.maximum.accumulate(np.where(rows_after(stops), row, 0))) % limit == 0
+    at_limit = (np.arange(table.rows) + 1 - _first_row_of(stops)) % limit == 0
     exact = with_role(roles, "ends", "starts", "episode_index", "step_index", *_WITH_FINAL_ROWS)
     if exact and (unflagged := at_limit & ~stops & ~data_end).any():
         raise ValueError(
@@ -229,6 +232,31 @@ def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limi
             f"time limit, or leave out max_episode_steps."
         )
     return at_limit
+
+
+def _first_row_of(stops: Flags) -> np.ndarray:
+    """Returns, for each row, the number of the row that follows the last of `stops` before it."""
+    return np.maximum.accumulate(np.where(rows_after(stops), np.arange(len(stops)), 0))
+
+
+def _check_ended_early(
+    table: Gathered, roles: Roles, short: Flags, after_gap: Flags, first: np.ndarray, limit: int
+) -> None:
+    """Raises ValueError if an episode may be `short` of the limit only because rows are missing."""
+    doubtful = short & after_gap[first]
+    for name in with_role(roles, "step_index"):
+        # A counter starts at 0 or at its first step, and may rise by several frames in a step.
+        counter = table.flags[name].reshape(table.rows, -1)[:, 0].astype(float)
+        stride = min({*np.diff(counter).clip(0)} - {0}, default=1)
+        began_late = counter[first] > min(counter.min(), stride)
+        doubtful = short & began_late & (counter >= (limit - 1) * stride)
+    if doubtful.any():
+        raise ValueError(
+            f"The data lacks earlier steps of the episode that ends in row {doubtful.argmax()}, or "
+            f"mixes them with another environment's, so the reader cannot count up to "
+            f"max_episode_steps. Leave out max_episode_steps, and flag the time limits in a "
+            f"'truncated' column."
+        )
 
 
 def _disagreement(name: str, other: str, rows: Flags, roles: Roles) -> ValueError:

@@ -243,6 +243,12 @@ def check_columns(columns: object) -> dict[str, str | None]:
         )
     checked = {}
     for name, role in (columns or {}).items():
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Each key of columns must be the name of one column, got {name!r}. To read "
+                f"several columns as one vector, pass a dict such as {{'obs': frame[['x', 'y']]}} "
+                f"as the data."
+            )
         checked[name] = role if role in (*ROLES, None) else standard_name(str(role))
         if role is not None and checked[name] not in ROLES:
             raise ValueError(

@@ -259,6 +259,44 @@ def test_a_lone_done_flag_needs_a_role():
 
 
 @pytest.mark.parametrize(
+    ("column", "role", "terminated"),
+    [
+        ([0, 1, 0, 1], "step_index", True),
+        ([1, 2, 1, 2], "step_index", True),
+        ([4, 8, 4, 8], "step_index", True),
+        ([7, 8, 0, 1], "step_index", True),
+        ([18, 19, 0, 1], "step_index", False),
+        ([72, 76, 0, 4], "step_index", False),
+        ([1, 0, 1, 0], "starts", True),
+        ([0, 0, 1, 0], "starts", False),
+    ],
+)
+def test_an_episode_that_lacks_its_first_steps_is_not_taken_for_terminated(
+    column, role, terminated
+):
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 1, 0, 1], "at": column}
+    options = {"columns": {"done": "ends", "at": role}, "max_episode_steps": 20}
+    if terminated:
+        assert read(data, **options).terminated == [False, True, False, True]
+    else:
+        with pytest.raises(ValueError, match=r"lacks earlier steps.*'truncated' column"):
+            read(data, **options)
+
+
+def test_an_episode_with_missing_rows_is_not_taken_for_terminated():
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1]}
+    with pytest.raises(ValueError, match="lacks earlier steps of the episode that ends in row 3"):
+        read(data, columns={"done": "ends"}, max_episode_steps=6)
+    flagged = read(data | {"truncated": [0, 0, 0, 1]}, columns={"done": "ends"})
+    assert flagged.discount == [0.5] * 4
+
+
+def test_several_names_cannot_be_one_key_of_columns():
+    with pytest.raises(TypeError, match="several columns as one vector"):
+        read(TWO_EPISODES, columns={("x", "y"): "observations"})
+
+
+@pytest.mark.parametrize(
     ("name", "agreeing", "disagreeing"),
     [
         ("was_truncated", [0, 1, 0, 0], [0, 0, 0, 1]),
