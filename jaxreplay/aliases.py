@@ -61,6 +61,6 @@ class ReplayLike(Protocol):
 
 REPLAY_ADVICE = (
     " To read from a Replay, write a function of (buffer, key), and pass it to replay.read. To "
-    "change or save it, use its own methods. For anything else, such as another capacity, save it "
-    "and open the checkpoint with Replay.load or jaxreplay.load."
+    "change or save it, use its own methods, and for its size, use len(replay). For anything else, "
+    "such as another capacity, save it and open the checkpoint with Replay.load or jaxreplay.load."
 )

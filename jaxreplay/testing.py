@@ -47,7 +47,8 @@ _READ_BEFORE_WRITE = (
     "a read before a write, or an older buffer that is still in use. XLA keeps a copy so that the "
     "read sees the old data. After a write, use only the buffer that the write returned. Add "
     "before you sample, or put `buffer, batch = jaxreplay.finish_reads(buffer, batch)` between "
-    "sampling and adding."
+    "sampling and adding. If a write is inside lax.cond, move it out, and turn it off with mask= "
+    "or with index.where(condition)."
 )
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) \(.*\{$")

@@ -121,6 +121,16 @@ def test_cond_under_vmap_is_reported_and_a_mask_passes():
     assert_in_place(jax.vmap(with_mask), *arguments, donate_argnums=0)
 
 
+def test_a_warm_up_that_keeps_its_writes_out_of_cond_passes():
+    def warm_up(buffer, key, transition):
+        buffer, batch = add_then_sample(buffer, key, transition)
+        ready = jrp.can_sample(buffer, 1000)
+        errors = jax.lax.cond(ready, lambda: batch.reward, lambda: jnp.zeros(32))
+        return jrp.update_priorities(buffer, batch.index.where(ready), errors)
+
+    assert_in_place(warm_up, shapes(), KEY, STEP, donate_argnums=0)
+
+
 def test_the_message_names_only_the_leaf_that_is_copied():
     def reads_old_actions(buffer, index, transition):
         newer = jrp.add(buffer, transition)
