@@ -49,6 +49,8 @@ class Boundaries(NamedTuple):
         truncated: True for a step that truncated its episode.
         is_final_row: True for a final row, in which the three fields above are False.
         lacks_next_obs: True for a step whose next observation is not in the table.
+        uncounted: True for a last step that may or may not be at the time limit, because earlier
+            rows are missing. It is in `lacks_next_obs` too, since it cannot be stored as it is.
         flagged: True in a row in which a flag or the time limit says that the episode ends.
         unfinished: True in the last row of an episode that went on after the recording stopped.
         headless: True in the first row, if its episode began before the recording did.
@@ -62,6 +64,7 @@ class Boundaries(NamedTuple):
     truncated: Flags
     is_final_row: Flags
     lacks_next_obs: Flags
+    uncounted: Flags
     flagged: Flags
     unfinished: Flags
     headless: Flags
@@ -143,15 +146,20 @@ def find_boundaries(
     terminated = terminations.union(terminating, roles, rows)
     is_end |= terminated
     headless = first_row & (table.source.headless or not all(x[0] for x in starts.values()))
+    uncounted = np.zeros(rows, bool)
     if limit is not None:
         stops = is_end | table.resets | final
         at_limit = _at_limit(table, roles, stops, data_end, limit) & ~final
         if not terminating:
             # An episode that ends before the time limit has terminated, unless the data stops.
-            is_over = ends if of("ends") else kind == "episode"
-            terminated = is_end & ~at_limit & (is_over | ~data_end)
-            after_gap = headless | rows_after(stops & ~is_end & ~final)
-            _check_ended_early(table, roles, terminated, after_gap, _first_row_of(stops), limit)
+            is_over = is_end & (~data_end | on_steps(flagged) | (kind == "episode"))
+            is_over = ends if of("ends") else is_over
+            gaps = stops & ~is_over & ~final
+            after_gap = headless | rows_after(gaps) & ~any_of(starts.values(), rows)
+            uncounted = (
+                is_over & ~at_limit & _may_be_at_limit(table, roles, stops, after_gap, limit)
+            )
+            terminated = is_over & ~at_limit & ~uncounted
         is_end, flagged = is_end | at_limit, flagged | at_limit | rows_after(at_limit) & final
     flagged |= terminated | rows_after(terminated) & final
     unfinished = last_row & (kind == "stream" or (kind == "flat" and not markers))
@@ -159,12 +167,14 @@ def find_boundaries(
     truncated |= (is_end | data_end & (kind != "flat")) & ~terminated
     is_end |= table.resets & ~final | data_end
     last_rows = final | (is_end & ~rows_before(final))
+    has_no_final_obs = "next_observations" not in table.data and not final.any()
     return Boundaries(
         is_end,
         terminated,
         truncated,
         final,
-        lacks_next_obs=is_end & ("next_observations" not in table.data and not final.any()),
+        lacks_next_obs=is_end & has_no_final_obs | uncounted,
+        uncounted=uncounted,
         flagged=flagged,
         unfinished=unfinished & ~flagged,
         headless=headless,
@@ -239,24 +249,19 @@ def _first_row_of(stops: Flags) -> np.ndarray:
     return np.maximum.accumulate(np.where(rows_after(stops), np.arange(len(stops)), 0))
 
 
-def _check_ended_early(
-    table: Gathered, roles: Roles, short: Flags, after_gap: Flags, first: np.ndarray, limit: int
-) -> None:
-    """Raises ValueError if an episode may be `short` of the limit only because rows are missing."""
-    doubtful = short & after_gap[first]
+def _may_be_at_limit(
+    table: Gathered, roles: Roles, stops: Flags, after_gap: Flags, limit: int
+) -> Flags:
+    """Returns True where earlier rows of the episode are missing, so that counting rows fails."""
+    first = _first_row_of(stops)
+    possible = after_gap[first]
     for name in with_role(roles, "step_index"):
         # A counter starts at 0 or at its first step, and may rise by several frames in a step.
         counter = table.flags[name].reshape(table.rows, -1)[:, 0].astype(float)
         stride = min({*np.diff(counter).clip(0)} - {0}, default=1)
-        began_late = counter[first] > min(counter.min(), stride)
-        doubtful = short & began_late & (counter >= (limit - 1) * stride)
-    if doubtful.any():
-        raise ValueError(
-            f"The data lacks earlier steps of the episode that ends in row {doubtful.argmax()}, or "
-            f"mixes them with another environment's, so the reader cannot count up to "
-            f"max_episode_steps. Leave out max_episode_steps, and flag the time limits in a "
-            f"'truncated' column."
-        )
+        possible |= counter[first] > min(counter.min(), stride)
+        possible &= counter >= (limit - 1) * stride
+    return possible
 
 
 def _disagreement(name: str, other: str, rows: Flags, roles: Roles) -> ValueError:

@@ -138,6 +138,13 @@ class Schema:
         roles, found = self._find(table, self._readings[0])
         self._check_discounts(table, roles, found)
         check_lookalikes(table, roles, found, self._limit, self._columns)
+        if self._incomplete_steps == "raise" and found.uncounted.any():
+            raise ValueError(
+                f"The episode that ends in row {found.uncounted.argmax()} seems to lack earlier "
+                f"steps, so the reader cannot tell whether it reached max_episode_steps. Pass "
+                f"incomplete_steps='drop' to leave out that last step, or 'terminate' if it "
+                f"terminated. If the rows of several environments are mixed, separate them."
+            )
         if self._incomplete_steps == "terminate":
             found = found.with_last_steps_terminated()
         return roles, found, self._check_losses(table, roles, found)

@@ -279,16 +279,30 @@ def test_an_episode_that_lacks_its_first_steps_is_not_taken_for_terminated(
     if terminated:
         assert read(data, **options).terminated == [False, True, False, True]
     else:
-        with pytest.raises(ValueError, match=r"lacks earlier steps.*'truncated' column"):
+        with pytest.raises(ValueError, match=r"lack earlier steps.*incomplete_steps='drop'"):
             read(data, **options)
 
 
-def test_an_episode_with_missing_rows_is_not_taken_for_terminated():
-    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1]}
-    with pytest.raises(ValueError, match="lacks earlier steps of the episode that ends in row 3"):
-        read(data, columns={"done": "ends"}, max_episode_steps=6)
-    flagged = read(data | {"truncated": [0, 0, 0, 1]}, columns={"done": "ends"})
-    assert flagged.discount == [0.5] * 4
+@pytest.mark.parametrize("ids", [{}, {"episode_id": [0, 0, 1, 1]}])
+def test_an_episode_with_missing_rows_is_not_taken_for_terminated(ids):
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1]} | ids
+    options = {"columns": {"done": "ends"}, "max_episode_steps": 6}
+    with pytest.raises(ValueError, match="ends in row 3 seems to lack earlier steps"):
+        read(data, **options)
+    assert read(data, **options, incomplete_steps="drop").discount == [0.5] * 3
+    assert read(data, **options, incomplete_steps="terminate").discount[2:] == [0.5, 0]
+    with pytest.raises(ValueError, match="do not settle"):
+        read(data, max_episode_steps=6)
+
+
+def test_an_end_that_the_done_flag_lacks_is_a_truncation():
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1], "is_first": [1, 0, 1, 0]}
+    assert read(data, columns={"done": "ends"}, max_episode_steps=6).discount == [0.5, 0.5, 0.5, 0]
+
+
+def test_the_last_episode_terminates_if_its_final_row_comes_before_the_limit():
+    data = TWO_EPISODES | {"is_last": [0, 1, 0, 1]}
+    assert read(data, columns={"is_last": "is_last"}, max_episode_steps=6).discount == [0, 0]
 
 
 def test_several_names_cannot_be_one_key_of_columns():
