@@ -159,7 +159,9 @@ class Worker:
         while True:
             waiting = self.waiting["add"] + self.waiting["sample"]
             left = [call.start + call.timeout - time.monotonic() for call in waiting]
-            patience = min([*left, _SECONDS_PER_LOOK if self.contents.is_saving() else 3600])
+            # A save does not wake this thread, and may have ended since it held a call back.
+            is_held = self.contents.is_saving() or any(x.obstacle is _SAVING for x in waiting)
+            patience = min([*left, _SECONDS_PER_LOOK if is_held else 3600])
             try:
                 call = self._calls.get(timeout=max(patience, 0))
             except queue.Empty:

@@ -3,6 +3,7 @@
 import threading
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import pytest
 
 import jaxreplay as jrp
 from jaxreplay.host import Closed, RateLimit, Replay
+from jaxreplay.host.contents import Contents
 from tests.backend import FIRST_FILE
 from tests.host.comparing import PATIENCE, assert_same, assert_samples_alike
 from tests.scripts import Setup, recorded
@@ -172,6 +174,23 @@ def test_actors_overwrite_the_oldest_steps_as_soon_as_they_are_saved(tmp_path, b
     saved = jrp.peek(jrp.load(tmp_path / "saved")).data
     np.testing.assert_array_equal(saved.obs, steps.obs)
     np.testing.assert_array_equal(saved.next_obs, steps.next_obs)
+
+
+def test_an_actor_goes_on_if_the_save_ends_just_as_it_begins_to_wait(tmp_path, resume, monkeypatch):
+    has_room = Contents.has_room
+
+    def finish_the_save_afterwards(contents, envs):
+        if not (answer := has_room(contents, envs)):
+            resume.set()
+            done.result(PATIENCE)
+        return answer
+
+    monkeypatch.setattr(Contents, "has_room", finish_the_save_afterwards)
+    with ThreadPoolExecutor() as pool, Replay(STEP, 1, directory=tmp_path / "files") as replay:
+        replay.add(STEP)
+        done = replay.save(tmp_path / "saved", wait=False)
+        pool.submit(replay.add, STEP.replace(obs=9)).result(PATIENCE)
+        assert replay.sample(1).obs == [9]
 
 
 def test_a_save_holds_back_actors_but_not_the_learner(tmp_path, resume):
