@@ -149,17 +149,18 @@ def find_boundaries(
     uncounted = np.zeros(rows, bool)
     if limit is not None:
         stops = is_end | table.resets | final
-        at_limit = _at_limit(table, roles, stops, data_end, limit) & ~final
+        first = np.maximum.accumulate(np.where(rows_after(stops), np.arange(rows), 0))
+        at_limit = _at_limit(table, roles, first, stops | data_end, limit) & ~final
         if not terminating:
             # An episode that ends before the time limit has terminated, unless the data stops.
             is_over = is_end & (~data_end | on_steps(flagged) | (kind == "episode"))
             is_over = ends if of("ends") else is_over
             gaps = stops & ~is_over & ~final
             after_gap = headless | rows_after(gaps) & ~any_of(starts.values(), rows)
-            uncounted = (
-                is_over & ~at_limit & _may_be_at_limit(table, roles, stops, after_gap, limit)
-            )
-            terminated = is_over & ~at_limit & ~uncounted
+            counters = _counters(table, roles, stops & ~rows_before(final))
+            in_doubt = _may_be_at_limit(counters, first, after_gap, limit)
+            is_short = is_over & ~at_limit
+            terminated, uncounted = is_short & ~in_doubt, is_short & in_doubt
         is_end, flagged = is_end | at_limit, flagged | at_limit | rows_after(at_limit) & final
     flagged |= terminated | rows_after(terminated) & final
     unfinished = last_row & (kind == "stream" or (kind == "flat" and not markers))
@@ -220,8 +221,8 @@ def _final_rows(
     return last | any_of((flags[name] for name in with_role(roles, "is_terminal")), table.rows)
 
 
-def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limit: int) -> Flags:
-    """Returns True in each row that is a multiple of `limit` rows after the last of `stops`."""
+def _at_limit(table: Gathered, roles: Roles, first: np.ndarray, stops: Flags, limit: int) -> Flags:
+    """Returns True in every `limit`-th row of an episode, given each row's `first` row."""
     if given := with_role(roles, "truncated"):
         raise ValueError(
             f"data already flags its time limits in {given}. Leave out max_episode_steps."
@@ -233,9 +234,9 @@ def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limi
                 f"data[{name!r}] skips steps, so the reader cannot count up to max_episode_steps. "
                 f"Leave out max_episode_steps, and flag the time limits in a 'truncated' column."
             )
-    at_limit = (np.arange(table.rows) + 1 - _first_row_of(stops)) % limit == 0
+    at_limit = (np.arange(table.rows) + 1 - first) % limit == 0
     exact = with_role(roles, "ends", "starts", "episode_index", "step_index", *_WITH_FINAL_ROWS)
-    if exact and (unflagged := at_limit & ~stops & ~data_end).any():
+    if exact and (unflagged := at_limit & ~stops).any():
         raise ValueError(
             f"According to data[{exact[-1]!r}], an episode continues past "
             f"max_episode_steps={limit} in row {unflagged.argmax()}. Pass the environment's true "
@@ -244,24 +245,36 @@ def _at_limit(table: Gathered, roles: Roles, stops: Flags, data_end: Flags, limi
     return at_limit
 
 
-def _first_row_of(stops: Flags) -> np.ndarray:
-    """Returns, for each row, the number of the row that follows the last of `stops` before it."""
-    return np.maximum.accumulate(np.where(rows_after(stops), np.arange(len(stops)), 0))
-
-
 def _may_be_at_limit(
-    table: Gathered, roles: Roles, stops: Flags, after_gap: Flags, limit: int
+    counters: list[np.ndarray], first: np.ndarray, after_gap: Flags, limit: int
 ) -> Flags:
     """Returns True where earlier rows of the episode are missing, so that counting rows fails."""
-    first = _first_row_of(stops)
     possible = after_gap[first]
-    for name in with_role(roles, "step_index"):
-        # A counter starts at 0 or at its first step, and may rise by several frames in a step.
-        counter = table.flags[name].reshape(table.rows, -1)[:, 0].astype(float)
-        stride = min({*np.diff(counter).clip(0)} - {0}, default=1)
+    for counter in counters:
+        # A counter starts at 0 or at its first step.
+        stride = _stride(counter)
         possible |= counter[first] > min(counter.min(), stride)
         possible &= counter >= (limit - 1) * stride
     return possible
+
+
+def _counters(table: Gathered, roles: Roles, last_rows: Flags) -> list[np.ndarray]:
+    """Returns the step counters, with any unread one that starts again after every episode."""
+    counters = []
+    for name, values in table.flags.items():
+        if roles.get(name, looks_like(name)) == "step_index" and values.dtype.kind in "iuf":
+            counter = values.reshape(table.rows, -1)[:, 0].astype(float)
+            rises = np.diff(counter)
+            fits = np.where(last_rows[:-1], rises <= 0, rises == _stride(counter))
+            if name in roles or (fits.all() and last_rows[:-1].any()):
+                counters.append(counter)
+    return counters
+
+
+def _stride(counter: np.ndarray) -> float:
+    """Returns how much a counter rises in one step, which is more than 1 if it counts frames."""
+    rises = np.diff(counter.astype(float))
+    return rises[rises > 0].min() if (rises > 0).any() else 1.0
 
 
 def _disagreement(name: str, other: str, rows: Flags, roles: Roles) -> ValueError:
@@ -353,8 +366,7 @@ def _flags(name: str, values: np.ndarray, roles: Roles) -> Flags:
             f"it out with columns={{{name!r}: None}}."
         )
     if role == "step_index":
-        rises = np.diff(values.astype(float))
-        return np.append(rises != rises[rises > 0].min(initial=np.inf), False)
+        return np.append(np.diff(values.astype(float)) != _stride(values), False)
     return values == (LAST if role == "step_type" else 0)
 
 
@@ -412,7 +424,7 @@ def _contradictions(role: str, values: np.ndarray, table: Gathered, found: Bound
         return rows_before_change(values) & within
     if role == "step_index":
         rises = np.append(np.diff(values.astype(float)), 0)
-        skips = within & (rises > rises[rises > 0].min(initial=np.inf))
+        skips = within & (rises > _stride(values))
         # A counter may count frames. If it mostly rises by uneven amounts, it is a clock.
         is_even = (rises[within] == 1).any() or 2 * skips.sum() < within.sum()
         counts_steps = is_even and (values % 1 == 0).all() and "next_observations" not in table.data

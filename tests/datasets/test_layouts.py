@@ -283,6 +283,16 @@ def test_an_episode_that_lacks_its_first_steps_is_not_taken_for_terminated(
             read(data, **options)
 
 
+def test_a_counter_without_a_role_shows_that_first_steps_are_missing():
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 1, 0, 1]}
+    options = {"columns": {"done": "ends"}, "max_episode_steps": 20}
+    with pytest.raises(ValueError, match="ends in row 1 seems to lack earlier steps"):
+        read(data | {"step": [18, 19, 0, 1]}, **options)
+    late_start, whole_run, run_with_a_gap = [7, 8, 0, 1], [50, 51, 52, 53], [50, 51, 60, 61]
+    for counter in (late_start, whole_run, run_with_a_gap, [0.1, 30.0, 0.2, 25.0]):
+        assert read(data | {"step": counter}, **options).discount == [0.5, 0, 0.5, 0]
+
+
 @pytest.mark.parametrize("ids", [{}, {"episode_id": [0, 0, 1, 1]}])
 def test_an_episode_with_missing_rows_is_not_taken_for_terminated(ids):
     data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1]} | ids
