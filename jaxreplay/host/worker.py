@@ -170,9 +170,8 @@ class Worker:
                 if call is None:
                     return self.close()
                 self._receive(call)
-            while self._admit("sample") | self._admit("add") or self._settle_deadlock():
+            while self._admit("sample") | self._admit("add") or self._unblock():
                 pass
-            self._end_waits()
 
     def _receive(self, call: _Call) -> None:
         if _exiting.is_set() and call.thread != threading.main_thread().ident:
@@ -190,6 +189,8 @@ class Worker:
     def _admit(self, side: Side) -> bool:
         """Performs the waiting calls of one side in order. Returns whether there was any."""
         progressed = False
+        for call in self.waiting[side]:
+            call.obstacle = None  # A call that is not reached waits only for its turn.
         for call in [*self.waiting[side]]:
             progressed |= self._attempt(call)
             # Only the rate limit is the same for all calls. Another call may avoid other obstacles.
@@ -243,6 +244,10 @@ class Worker:
             call.work = None
             call.outcome.set(result, error)
 
+    def _unblock(self) -> bool:
+        """Ends one wait, if it can. The calls behind that one may then be able to go ahead."""
+        return self._settle_deadlock() or self._time_out()
+
     def _settle_deadlock(self) -> bool:
         """If both sides wait for the rate limit, lets a smaller call go first or fails a call."""
         adds, samples = (
@@ -258,12 +263,14 @@ class Worker:
             return True
         return False
 
-    def _end_waits(self) -> None:
-        for side, calls in self.waiting.items():
-            for call in [x for x in calls if time.monotonic() >= x.start + x.timeout]:
-                reason = call.obstacle or calls[0].obstacle
-                message = f"Could not {side} within {call.timeout:g} seconds. {reason}"
+    def _time_out(self) -> bool:
+        for call in self.waiting["add"] + self.waiting["sample"]:
+            if time.monotonic() >= call.start + call.timeout:
+                reason = call.obstacle or self.balance
+                message = f"Could not {call.side} within {call.timeout:g} seconds. {reason}"
                 self._finish(call, error=TimeoutError(message))
+                return True
+        return False
 
     def write_steps(self) -> None:
         """Makes the waiting steps enter the buffer."""

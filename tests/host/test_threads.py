@@ -234,6 +234,29 @@ def test_calls_that_would_wait_for_each_other_raise():
             replay.extend(steps(6), timeout=PATIENCE)
 
 
+def test_a_call_goes_ahead_when_the_one_before_it_times_out():
+    replay = Replay(STEP, 16, rate_limit=RateLimit(1, min_size=1, tolerance=8))
+    with ThreadPoolExecutor(2) as pool, replay:
+        replay.add(STEP)
+        replay.sample(1)
+        large = pool.submit(replay.sample, 8, timeout=1)
+        until_waiting(replay, "sample")
+        assert pool.submit(replay.sample, 1).result(PATIENCE).valid.all()
+        assert isinstance(large.exception(), TimeoutError)
+
+
+def test_a_small_sample_that_found_the_buffer_empty_still_ends_a_deadlock():
+    replay = Replay(STEP, 16, rate_limit=RateLimit(1, min_size=0, tolerance=8))
+    with ThreadPoolExecutor(4) as pool, replay:
+        learners = []
+        for rows in (2, 8, 1):
+            learners.append(pool.submit(replay.sample, rows))
+            until_waiting(replay, "sample", len(learners))
+        replay.add(STEP)
+        pool.submit(replay.extend, steps(10)).result(PATIENCE)
+        assert [len(x.result(PATIENCE).valid) for x in learners] == [2, 8, 1]
+
+
 @pytest.mark.parametrize("call", ["add", "sample"])
 def test_close_wakes_a_waiting_call(call):
     replay = Replay(STEP, 16, rate_limit=RateLimit(1, min_size=1, tolerance=1))
