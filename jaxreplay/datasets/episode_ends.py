@@ -153,8 +153,9 @@ def find_boundaries(
         at_limit = _at_limit(table, roles, first, stops | data_end, limit) & ~final
         if not terminating:
             # An episode that ends before the time limit has terminated, unless the data stops.
-            is_over = is_end & (~data_end | on_steps(flagged) | (kind == "episode"))
-            is_over = ends if of("ends") else is_over
+            is_over = ends if of("ends") else is_end & on_steps(flagged)
+            if not of("ends", "is_last", "step_type"):
+                is_over |= is_end & (~data_end | (kind == "episode"))
             gaps = stops & ~is_over & ~final
             after_gap = headless | rows_after(gaps) & ~any_of(starts.values(), rows)
             counters = _counters(table, roles, stops & ~rows_before(final))

@@ -25,6 +25,8 @@ def join(tables: Iterable[Gathered], columns: Given) -> Iterator[Gathered]:
     was_open = False
     for table in tables:
         if parts and not (parts[-1].source.goes_on or _continues(parts[-1], table)):
+            if _is_same_episode(parts[-1], table):  # so rows are missing between the two
+                table = dataclasses.replace(table, source=table.source._replace(headless=True))
             yield _concatenate(parts)
             parts = []
         if was_open and not parts:
@@ -114,6 +116,17 @@ def _continues(before: Gathered, after: Gathered) -> bool:
     if "next_observations" in before.data:
         return steps[0] > old_steps[-1] and _connects(before, after)
     return steps[0] == old_steps[-1] + 1
+
+
+def _is_same_episode(before: Gathered, after: Gathered) -> bool:
+    """Returns whether `after` keeps the episode's id, and no column shows a new start."""
+    (old_ids, ids), (old_steps, steps) = (
+        (_column(before, role), _column(after, role)) for role in ("episode_index", "step_index")
+    )
+    if old_ids is None or ids is None or _column(after, "starts") is not None:
+        return False
+    restarts = old_steps is not None and steps is not None and steps[0] <= old_steps[-1]
+    return old_ids[-1] == ids[0] and not restarts
 
 
 def _connects(before: Gathered, after: Gathered) -> bool:

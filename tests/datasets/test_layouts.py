@@ -310,6 +310,28 @@ def test_an_end_that_the_done_flag_lacks_is_a_truncation():
     assert read(data, columns={"done": "ends"}, max_episode_steps=6).discount == [0.5, 0.5, 0.5, 0]
 
 
+@pytest.mark.parametrize("is_last", [[0, 0, 0, 1], [0, 1, 0, 0]])
+def test_an_end_that_is_last_lacks_is_a_truncation(is_last):
+    data = TWO_EPISODES | {"is_first": [1, 0, 1, 0], "is_last": is_last, "rewards": [1, 0, 1, 0]}
+    options = {"columns": {"is_last": "is_last"}, "max_episode_steps": 6}
+    for buffer in (
+        jrp.datasets.from_arrays(data, **options, incomplete_steps="drop"),
+        jrp.datasets.from_episodes([data], **options, incomplete_steps="drop"),
+    ):
+        assert jrp.peek(buffer).data.terminated.tolist() == is_last[1::2]
+
+
+def test_rows_that_are_missing_between_two_files_leave_the_end_in_doubt():
+    def read_files(ids):
+        data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1], "episode_id": ids}
+        files = [{name: x[row : row + 2] for name, x in data.items()} for row in (0, 2)]
+        return jrp.datasets.from_episodes(files, columns={"done": "ends"}, max_episode_steps=6)
+
+    assert jrp.peek(read_files([7, 7, 8, 8])).data.terminated.tolist() == [0, 0, 0, 1]
+    with pytest.raises(ValueError, match="seems to lack earlier steps"):
+        read_files([7, 7, 7, 7])
+
+
 def test_the_last_episode_terminates_if_its_final_row_comes_before_the_limit():
     data = TWO_EPISODES | {"is_last": [0, 1, 0, 1]}
     assert read(data, columns={"is_last": "is_last"}, max_episode_steps=6).discount == [0, 0]
