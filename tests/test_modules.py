@@ -44,16 +44,21 @@ def test_an_nnx_module_prints_and_its_copies_are_found(as_variable):
         jrp.testing.assert_in_place(add, Agent(), True, donate_argnums=0)
 
 
+# In JAX 0.4.25, `jax.clear_caches` aborts if it frees a function that Equinox has compiled, so this
+# one cannot be local to its test.
+def train(agent):
+    import equinox as eqx
+
+    agent = eqx.tree_at(lambda x: x.replay, agent, jrp.add(agent.replay, STEP))
+    return agent, jax.vmap(agent.critic)(jrp.sample(agent.replay, KEY, 4).obs)
+
+
 def test_an_equinox_module_trains_in_place():
     eqx = pytest.importorskip("equinox")
 
     class Agent(eqx.Module):
         critic: eqx.nn.MLP
         replay: jrp.Buffer
-
-    def train(agent):
-        agent = eqx.tree_at(lambda x: x.replay, agent, jrp.add(agent.replay, STEP))
-        return agent, jax.vmap(agent.critic)(jrp.sample(agent.replay, KEY, 4).obs)
 
     agent = Agent(eqx.nn.MLP(3, 1, 8, 1, key=KEY), jrp.init(STEP, 1000))
     assert "Buffer" in str(agent)
