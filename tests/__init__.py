@@ -1,0 +1,1 @@
+"""Without this file, a package named `tests` that a dependency installs would hide this one."""
