@@ -156,9 +156,9 @@ def find_boundaries(
             is_over = ends if of("ends") else is_end & on_steps(flagged)
             if not of("ends", "is_last", "step_type"):
                 is_over |= is_end & (~data_end | (kind == "episode"))
-            gaps = stops & ~is_over & ~final
+            gaps = stops & ~is_over & ~at_limit & ~final
             after_gap = headless | rows_after(gaps) & ~any_of(starts.values(), rows)
-            counters = _counters(table, roles, stops & ~rows_before(final))
+            counters = _trusted_counters(table, roles, stops & ~rows_before(final))
             in_doubt = _may_be_at_limit(counters, first, after_gap, limit)
             is_short = is_over & ~at_limit
             terminated, uncounted = is_short & ~in_doubt, is_short & in_doubt
@@ -259,16 +259,24 @@ def _may_be_at_limit(
     return possible
 
 
-def _counters(table: Gathered, roles: Roles, last_rows: Flags) -> list[np.ndarray]:
+def step_counters(table: Gathered, roles: Roles) -> dict[str, np.ndarray]:
+    """Returns the columns that count steps, and the unread ones whose names say that they do."""
+    return {
+        name: values.reshape(table.rows, -1)[:, 0]
+        for name, values in table.flags.items()
+        if roles.get(name, looks_like(name)) == "step_index" and values.dtype.kind in "iuf"
+    }
+
+
+def _trusted_counters(table: Gathered, roles: Roles, last_rows: Flags) -> list[np.ndarray]:
     """Returns the step counters, with any unread one that starts again after every episode."""
     counters = []
-    for name, values in table.flags.items():
-        if roles.get(name, looks_like(name)) == "step_index" and values.dtype.kind in "iuf":
-            counter = values.reshape(table.rows, -1)[:, 0].astype(float)
-            rises = np.diff(counter)
-            fits = np.where(last_rows[:-1], rises <= 0, rises == _stride(counter))
-            if name in roles or (fits.all() and last_rows[:-1].any()):
-                counters.append(counter)
+    for name, values in step_counters(table, roles).items():
+        counter = values.astype(float)
+        rises = np.diff(counter)
+        fits = np.where(last_rows[:-1], rises <= 0, rises == _stride(counter))
+        if name in roles or (fits.all() and last_rows[:-1].any()):
+            counters.append(counter)
     return counters
 
 

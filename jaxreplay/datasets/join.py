@@ -8,15 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay.datasets.episode_ends import LAST, Flags, any_of, rows_after, rows_before_change
+from jaxreplay.datasets.episode_ends import (
+    LAST,
+    Flags,
+    any_of,
+    rows_after,
+    rows_before_change,
+    step_counters,
+)
 from jaxreplay.datasets.gather import Gathered, differ
-from jaxreplay.datasets.layouts import Given, advice, looks_like
+from jaxreplay.datasets.layouts import Given, advice
 from jaxreplay.datasets.sources import errors_located_in, read
 
 _END_FLAGS = ("terminated", "truncated", "ends", "terminals", "dones", "is_last", "is_terminal")
 
 
-def join(tables: Iterable[Gathered], columns: Given) -> Iterator[Gathered]:
+def join(tables: Iterable[Gathered], columns: Given, limit: int | None) -> Iterator[Gathered]:
     """Yields the same rows in the same order, but with no episode split between two tables.
 
     Two tables are joined only if the files' names or the rows show that they are consecutive.
@@ -25,10 +32,10 @@ def join(tables: Iterable[Gathered], columns: Given) -> Iterator[Gathered]:
     was_open = False
     for table in tables:
         if parts and not (parts[-1].source.goes_on or _continues(parts[-1], table)):
-            if _is_same_episode(parts[-1], table):  # so rows are missing between the two
+            before, parts = _concatenate(parts), []
+            if _lacks_rows_between(before, table, limit):
                 table = dataclasses.replace(table, source=table.source._replace(headless=True))
-            yield _concatenate(parts)
-            parts = []
+            yield before
         if was_open and not parts:
             _check_begins_episode(table, columns)
         is_open = table.source.goes_on is not False and not _ends(table)[-1]
@@ -68,11 +75,16 @@ def regroup(tables: Iterable[Gathered]) -> Iterator[Gathered]:
 
 def _column(table: Gathered, role: str) -> np.ndarray | None:
     """Returns a column with `role`. An unread column may stand in for a step counter."""
-    for name, values in table.flags.items():
-        is_counter = looks_like(name) == "step_index" and values.dtype.kind in "iuf"
-        if table.roles.get(name, "step_index" if is_counter else None) == role:
-            return values.reshape(table.rows, -1)[:, 0]
-    return None
+    if role == "step_index":
+        return next(iter(step_counters(table, table.roles).values()), None)
+    columns = (values for name, values in table.flags.items() if table.roles.get(name) == role)
+    return next((values.reshape(table.rows, -1)[:, 0] for values in columns), None)
+
+
+def _across(before: Gathered, after: Gathered, role: str) -> tuple[Any, Any] | None:
+    """Returns a column's last value in `before` and its first in `after`, if both have it."""
+    old, new = _column(before, role), _column(after, role)
+    return None if old is None or new is None else (old[-1], new[0])
 
 
 def _ends(table: Gathered) -> Flags:
@@ -102,31 +114,29 @@ def _last_episode_start(table: Gathered) -> int:
     return int(np.flatnonzero(begins).max(initial=0))
 
 
+def _shows_new_episode(before: Gathered, after: Gathered) -> bool:
+    """Returns whether a flag, an id or a step counter shows that `after` begins an episode."""
+    starts = _column(after, "starts")
+    ids, steps = _across(before, after, "episode_index"), _across(before, after, "step_index")
+    is_flagged = starts is not None and starts[0]
+    return bool(is_flagged or (ids and ids[0] != ids[1]) or (steps and steps[1] <= steps[0]))
+
+
 def _continues(before: Gathered, after: Gathered) -> bool:
     """Returns whether the first row of `after` directly follows the last row of `before`."""
-    if (starts := _column(after, "starts")) is not None and starts[0]:
+    if _shows_new_episode(before, after):
         return False
-    (old_ids, ids), (old_steps, steps) = (
-        (_column(before, role), _column(after, role)) for role in ("episode_index", "step_index")
-    )
-    if old_ids is not None and ids is not None and old_ids[-1] != ids[0]:
-        return False
-    if old_steps is None or steps is None:
-        return _connects(before, after)
-    if "next_observations" in before.data:
-        return steps[0] > old_steps[-1] and _connects(before, after)
-    return steps[0] == old_steps[-1] + 1
+    if (steps := _across(before, after, "step_index")) and "next_observations" not in before.data:
+        return steps[1] == steps[0] + 1
+    return _connects(before, after)
 
 
-def _is_same_episode(before: Gathered, after: Gathered) -> bool:
-    """Returns whether `after` keeps the episode's id, and no column shows a new start."""
-    (old_ids, ids), (old_steps, steps) = (
-        (_column(before, role), _column(after, role)) for role in ("episode_index", "step_index")
-    )
-    if old_ids is None or ids is None or _column(after, "starts") is not None:
+def _lacks_rows_between(before: Gathered, after: Gathered, limit: int | None) -> bool:
+    """Returns whether an episode keeps its id in `after`, which does not continue `before`."""
+    if _shows_new_episode(before, after) or not _across(before, after, "episode_index"):
         return False
-    restarts = old_steps is not None and steps is not None and steps[0] <= old_steps[-1]
-    return old_ids[-1] == ids[0] and not restarts
+    # An episode that has reached the time limit is over, even if the next one has the same id.
+    return limit is None or before.rows < limit or bool(before.resets[-limit:].any())
 
 
 def _connects(before: Gathered, after: Gathered) -> bool:

@@ -33,6 +33,7 @@ from jaxreplay.datasets.episode_ends import (
     find_boundaries,
     rows_after,
     rows_before,
+    step_counters,
     with_role,
 )
 from jaxreplay.datasets.gather import Gathered, check_unread, read_table
@@ -112,7 +113,8 @@ class Schema:
         """Yields the dataset as tables of whole episodes, after deciding how to read them."""
         tables: Iterator[Gathered] = (table for table in map(self._table, sources) if table.rows)
         tables = itertools.chain([*itertools.islice(tables, 1)], tables)  # This chooses the form.
-        tables = join(regroup(tables) if self._form.interleaved else tables, self._columns)
+        tables = regroup(tables) if self._form.interleaved else tables
+        tables = join(tables, self._columns, self._limit)
         # Looking at a whole chunk of rows gives a small dataset one reading, however it is cut up.
         head, rows = list[Gathered](), 0
         while (not head or rows < head[0].chunk_rows) and (table := next(tables, None)):
@@ -139,12 +141,18 @@ class Schema:
         self._check_discounts(table, roles, found)
         check_lookalikes(table, roles, found, self._limit, self._columns)
         if self._incomplete_steps == "raise" and found.uncounted.any():
-            raise ValueError(
+            message = (
                 f"The episode that ends in row {found.uncounted.argmax()} seems to lack earlier "
                 f"steps, so the reader cannot tell whether it reached max_episode_steps. Pass "
                 f"incomplete_steps='drop' to leave out that last step, or 'terminate' if it "
                 f"terminated. If the rows of several environments are mixed, separate them."
             )
+            for name in step_counters(table, roles):
+                message += (
+                    f" If data[{name!r}] also counts steps that the time limit does not, leave it "
+                    f"out with {advice(self._columns, {name: None})}."
+                )
+            raise ValueError(message)
         if self._incomplete_steps == "terminate":
             found = found.with_last_steps_terminated()
         return roles, found, self._check_losses(table, roles, found)

@@ -332,6 +332,30 @@ def test_rows_that_are_missing_between_two_files_leave_the_end_in_doubt():
         read_files([7, 7, 7, 7])
 
 
+@pytest.mark.parametrize(
+    ("ids", "cuts"),
+    [({}, cuts) for cuts in ([], [5, 8, 10], [2, 7, 13])]
+    + [({"episode_id": np.zeros(15)}, cuts) for cuts in ([5, 8, 10], [3, 5, 8, 10], [8, 10])],
+)
+def test_no_rows_are_missing_after_an_episode_that_reached_the_limit(ids, cuts):
+    obs = np.r_[0:5, 10:13, 20:22, 30:35]
+    data = {"obs": obs, "next_obs": obs + 1, "actions": obs, "done": np.isin(obs, [12, 21])} | ids
+    files = [{x: data[x][rows] for x in data} for rows in np.split(np.arange(15), cuts)]
+    buffer = jrp.datasets.from_episodes(files, columns={"done": "ends"}, max_episode_steps=5)
+    steps = jrp.peek(buffer).data
+    assert steps.obs.tolist() == obs.tolist()
+    assert steps.obs[steps.terminated].tolist() == [12, 21]
+    assert steps.obs[steps.truncated].tolist() == [4, 34]
+
+
+def test_the_error_names_a_counter_that_leaves_an_end_in_doubt():
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 1, 0, 1], "step": [1, 2, 2, 3]}
+    with pytest.raises(ValueError, match="columns={'done': 'ends', 'step': None}"):
+        read(data, columns={"done": "ends"}, max_episode_steps=3)
+    steps = read(data, columns={"done": "ends", "step": None}, max_episode_steps=3)
+    assert steps.discount == [0.5, 0, 0.5, 0]
+
+
 def test_the_last_episode_terminates_if_its_final_row_comes_before_the_limit():
     data = TWO_EPISODES | {"is_last": [0, 1, 0, 1]}
     assert read(data, columns={"is_last": "is_last"}, max_episode_steps=6).discount == [0, 0]
