@@ -61,9 +61,9 @@ def from_arrays(
         incomplete_steps: What to do with a step that does not terminate and whose next observation
             the data lacks. "raise" raises ValueError, unless the layout's own library leaves such
             a step out too. "drop" leaves it out, and "warn" also gives a warning. "terminate" keeps
-            an episode's last step as a termination, whose `next_obs` is its own `obs`. The
-            same choice applies to a last step that may be at `max_episode_steps`, if the data lacks
-            earlier steps of its episode.
+            an episode's last step as a termination, with its own `obs` in place of the missing
+            observation. The same choice applies to a last step that may be at `max_episode_steps`,
+            if the data lacks earlier steps of its episode.
         progress: Whether to show a progress bar on stderr. If True and `report` is not given, the
             `Summary` of the dataset is printed there too.
         report: A function, such as `print`, that is called with the `Summary` of the dataset.
