@@ -132,11 +132,15 @@ def _continues(before: Gathered, after: Gathered) -> bool:
 
 
 def _lacks_rows_between(before: Gathered, after: Gathered, limit: int | None) -> bool:
-    """Returns whether an episode keeps its id in `after`, which does not continue `before`."""
-    if _shows_new_episode(before, after) or not _across(before, after, "episode_index"):
-        return False
+    """Returns whether `after` goes on with the last episode of `before`, though not directly."""
     # An episode that has reached the time limit is over, even if the next one has the same id.
-    return limit is None or before.rows < limit or bool(before.resets[-limit:].any())
+    is_at_limit = limit and before.rows >= limit and not before.resets[-limit:].any()
+    if is_at_limit or _shows_new_episode(before, after):
+        return False
+    # A counter that is past the limit counts the steps of a whole run.
+    steps = _across(before, after, "step_index")
+    skips_steps = limit and steps and steps[0] + 1 < steps[1] <= limit
+    return bool(skips_steps or _across(before, after, "episode_index"))
 
 
 def _connects(before: Gathered, after: Gathered) -> bool:

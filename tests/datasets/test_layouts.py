@@ -321,15 +321,26 @@ def test_an_end_that_is_last_lacks_is_a_truncation(is_last):
         assert jrp.peek(buffer).data.terminated.tolist() == is_last[1::2]
 
 
-def test_rows_that_are_missing_between_two_files_leave_the_end_in_doubt():
-    def read_files(ids):
-        data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1], "episode_id": ids}
-        files = [{name: x[row : row + 2] for name, x in data.items()} for row in (0, 2)]
+@pytest.mark.parametrize(
+    ("name", "two_episodes", "one_episode"),
+    [
+        ("episode_id", [7, 7, 8, 8], [7, 7, 7, 7]),
+        ("step", [0, 1, 0, 1], [0, 1, 4, 5]),
+        ("step", [0, 1, 2, 3], [1, 2, 5, 6]),
+        ("step", [50, 51, 60, 61], [0, 1, 4, 5]),
+    ],
+)
+def test_rows_that_are_missing_between_two_files_leave_the_end_in_doubt(
+    name, two_episodes, one_episode
+):
+    def read_files(values):
+        data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1], name: values}
+        files = [{key: x[row : row + 2] for key, x in data.items()} for row in (0, 2)]
         return jrp.datasets.from_episodes(files, columns={"done": "ends"}, max_episode_steps=6)
 
-    assert jrp.peek(read_files([7, 7, 8, 8])).data.terminated.tolist() == [0, 0, 0, 1]
+    assert jrp.peek(read_files(two_episodes)).data.terminated.tolist() == [0, 0, 0, 1]
     with pytest.raises(ValueError, match="seems to lack earlier steps"):
-        read_files([7, 7, 7, 7])
+        read_files(one_episode)
 
 
 @pytest.mark.parametrize(
@@ -350,7 +361,7 @@ def test_no_rows_are_missing_after_an_episode_that_reached_the_limit(ids, cuts):
 
 def test_the_error_names_a_counter_that_leaves_an_end_in_doubt():
     data = TWO_EPISODES | NEXT_OBS | {"done": [0, 1, 0, 1], "step": [1, 2, 2, 3]}
-    with pytest.raises(ValueError, match="columns={'done': 'ends', 'step': None}"):
+    with pytest.raises(ValueError, match="'done': 'ends', 'step': None"):
         read(data, columns={"done": "ends"}, max_episode_steps=3)
     steps = read(data, columns={"done": "ends", "step": None}, max_episode_steps=3)
     assert steps.discount == [0.5, 0, 0.5, 0]
