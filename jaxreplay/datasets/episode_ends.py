@@ -253,7 +253,7 @@ def _may_be_at_limit(
     possible = after_gap[first]
     for counter in counters:
         # A counter starts at 0 or at its first step.
-        stride = _stride(counter)
+        stride = stride_of(counter)
         possible |= counter[first] > min(counter.min(), stride)
         possible &= counter >= (limit - 1) * stride
     return possible
@@ -274,13 +274,13 @@ def _trusted_counters(table: Gathered, roles: Roles, last_rows: Flags) -> list[n
     for name, values in step_counters(table, roles).items():
         counter = values.astype(float)
         rises = np.diff(counter)
-        fits = np.where(last_rows[:-1], rises <= 0, rises == _stride(counter))
+        fits = np.where(last_rows[:-1], rises <= 0, rises == stride_of(counter))
         if name in roles or (fits.all() and last_rows[:-1].any()):
             counters.append(counter)
     return counters
 
 
-def _stride(counter: np.ndarray) -> float:
+def stride_of(counter: np.ndarray) -> float:
     """Returns how much a counter rises in one step, which is more than 1 if it counts frames."""
     rises = np.diff(counter.astype(float))
     return rises[rises > 0].min() if (rises > 0).any() else 1.0
@@ -375,7 +375,7 @@ def _flags(name: str, values: np.ndarray, roles: Roles) -> Flags:
             f"it out with columns={{{name!r}: None}}."
         )
     if role == "step_index":
-        return np.append(np.diff(values.astype(float)) != _stride(values), False)
+        return np.append(np.diff(values.astype(float)) != stride_of(values), False)
     return values == (LAST if role == "step_type" else 0)
 
 
@@ -433,7 +433,7 @@ def _contradictions(role: str, values: np.ndarray, table: Gathered, found: Bound
         return rows_before_change(values) & within
     if role == "step_index":
         rises = np.append(np.diff(values.astype(float)), 0)
-        skips = within & (rises > _stride(values))
+        skips = within & (rises > stride_of(values))
         # A counter may count frames. If it mostly rises by uneven amounts, it is a clock.
         is_even = (rises[within] == 1).any() or 2 * skips.sum() < within.sum()
         counts_steps = is_even and (values % 1 == 0).all() and "next_observations" not in table.data

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from jaxreplay.datasets.episode_ends import (
     rows_after,
     rows_before_change,
     step_counters,
+    stride_of,
 )
 from jaxreplay.datasets.gather import Gathered, differ
 from jaxreplay.datasets.layouts import Given, advice
@@ -81,10 +82,15 @@ def _column(table: Gathered, role: str) -> np.ndarray | None:
     return next((values.reshape(table.rows, -1)[:, 0] for values in columns), None)
 
 
-def _across(before: Gathered, after: Gathered, role: str) -> tuple[Any, Any] | None:
-    """Returns a column's last value in `before` and its first in `after`, if both have it."""
+class _Across(NamedTuple):
+    last: Any  # a column's value in the last row of one table
+    first: Any  # its value in the first row of the next table
+
+
+def _across(before: Gathered, after: Gathered, role: str) -> _Across | None:
+    """Returns the values on either side of the cut, if both tables have a column with `role`."""
     old, new = _column(before, role), _column(after, role)
-    return None if old is None or new is None else (old[-1], new[0])
+    return None if old is None or new is None else _Across(old[-1], new[0])
 
 
 def _ends(table: Gathered) -> Flags:
@@ -118,8 +124,11 @@ def _shows_new_episode(before: Gathered, after: Gathered) -> bool:
     """Returns whether a flag, an id or a step counter shows that `after` begins an episode."""
     starts = _column(after, "starts")
     ids, steps = _across(before, after, "episode_index"), _across(before, after, "step_index")
-    is_flagged = starts is not None and starts[0]
-    return bool(is_flagged or (ids and ids[0] != ids[1]) or (steps and steps[1] <= steps[0]))
+    return bool(
+        (starts is not None and starts[0])
+        or (ids and ids.first != ids.last)
+        or (steps and steps.first <= steps.last)
+    )
 
 
 def _continues(before: Gathered, after: Gathered) -> bool:
@@ -127,7 +136,7 @@ def _continues(before: Gathered, after: Gathered) -> bool:
     if _shows_new_episode(before, after):
         return False
     if (steps := _across(before, after, "step_index")) and "next_observations" not in before.data:
-        return steps[1] == steps[0] + 1
+        return steps.first == steps.last + 1
     return _connects(before, after)
 
 
@@ -137,10 +146,18 @@ def _lacks_rows_between(before: Gathered, after: Gathered, limit: int | None) ->
     is_at_limit = limit and before.rows >= limit and not before.resets[-limit:].any()
     if is_at_limit or _shows_new_episode(before, after):
         return False
-    # A counter that is past the limit counts the steps of a whole run.
-    steps = _across(before, after, "step_index")
-    skips_steps = limit and steps and steps[0] + 1 < steps[1] <= limit
-    return bool(skips_steps or _across(before, after, "episode_index"))
+    has_same_id = _across(before, after, "episode_index") is not None
+    return has_same_id or (limit is not None and _skips_steps(before, after, limit))
+
+
+def _skips_steps(before: Gathered, after: Gathered, limit: int) -> bool:
+    """Returns whether a counter jumps between the tables, to a step that an episode can reach."""
+    old, new = _column(before, "step_index"), _column(after, "step_index")
+    if old is None or new is None:
+        return False
+    counter = np.append(old, new)
+    stride, is_clock = stride_of(counter), (counter % 1).any()
+    return not is_clock and old[-1] + stride < new[0] <= limit * stride
 
 
 def _connects(before: Gathered, after: Gathered) -> bool:

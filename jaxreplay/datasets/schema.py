@@ -147,10 +147,11 @@ class Schema:
                 f"incomplete_steps='drop' to leave out that last step, or 'terminate' if it "
                 f"terminated. If the rows of several environments are mixed, separate them."
             )
-            for name in step_counters(table, roles):
+            for name in (x for x in step_counters(table, roles) if x not in roles):
                 message += (
-                    f" If data[{name!r}] also counts steps that the time limit does not, leave it "
-                    f"out with {advice(self._columns, {name: None})}."
+                    f" If data[{name!r}] counts the same steps as the time limit, pass "
+                    f"{advice(self._columns, {name: 'step_index'})}. If not, leave it out with "
+                    f"{advice(self._columns, {name: None})}."
                 )
             raise ValueError(message)
         if self._incomplete_steps == "terminate":

@@ -328,6 +328,8 @@ def test_an_end_that_is_last_lacks_is_a_truncation(is_last):
         ("step", [0, 1, 0, 1], [0, 1, 4, 5]),
         ("step", [0, 1, 2, 3], [1, 2, 5, 6]),
         ("step", [50, 51, 60, 61], [0, 1, 4, 5]),
+        ("step", [0, 2, 4, 6], [0, 4, 16, 20]),
+        ("step", [0, 0.9, 3, 3.9], [0.0, 1.0, 4.0, 5.0]),
     ],
 )
 def test_rows_that_are_missing_between_two_files_leave_the_end_in_doubt(
@@ -365,6 +367,23 @@ def test_the_error_names_a_counter_that_leaves_an_end_in_doubt():
         read(data, columns={"done": "ends"}, max_episode_steps=3)
     steps = read(data, columns={"done": "ends", "step": None}, max_episode_steps=3)
     assert steps.discount == [0.5, 0, 0.5, 0]
+
+
+def test_a_counter_that_skips_steps_between_files_settles_the_end_once_it_has_its_role():
+    data = TWO_EPISODES | NEXT_OBS | {"done": [0, 0, 0, 1], "step": [0, 1, 4, 5]}
+    files = [{key: x[row : row + 2] for key, x in data.items()} for row in (0, 2)]
+    with pytest.raises(ValueError, match="'done': 'ends', 'step': 'step_index'"):
+        jrp.datasets.from_episodes(files, columns={"done": "ends"}, max_episode_steps=100)
+    columns = {"done": "ends", "step": "step_index"}
+    buffer = jrp.datasets.from_episodes(files, columns=columns, max_episode_steps=100)
+    assert jrp.peek(buffer).data.terminated.tolist() == [0, 0, 0, 1]
+
+
+def test_the_error_does_not_advise_leaving_out_the_only_column_that_ends_episodes():
+    data = TWO_EPISODES | NEXT_OBS | {"step": [2, 3, 1, 2], "done": [0, 1, 0, 1]}
+    with pytest.raises(ValueError, match="seems to lack earlier steps") as error:
+        read(data, columns={"step": "step_index", "done": None}, max_episode_steps=3)
+    assert "leave it out" not in str(error.value)
 
 
 def test_the_last_episode_terminates_if_its_final_row_comes_before_the_limit():
