@@ -149,8 +149,9 @@ class Schema:
             )
             for name in (x for x in step_counters(table, roles) if x not in roles):
                 message += (
-                    f" If data[{name!r}] counts the same steps as the time limit, pass "
-                    f"{advice(self._columns, {name: 'step_index'})}. If not, leave it out with "
+                    f" If data[{name!r}] counts each episode's steps from its start, it may settle "
+                    f"this when you pass {advice(self._columns, {name: 'step_index'})}. If you "
+                    f"know that no steps are missing, leave it out with "
                     f"{advice(self._columns, {name: None})}."
                 )
             raise ValueError(message)
