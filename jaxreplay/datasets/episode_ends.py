@@ -49,6 +49,8 @@ class Boundaries(NamedTuple):
         truncated: True for a step that truncated its episode.
         is_final_row: True for a final row, in which the three fields above are False.
         lacks_next_obs: True for a step whose next observation is not in the table.
+        is_short: True for a step that terminated only because it came before the time limit. It is
+            None if there is no such limit, or if a column flags the terminations.
         uncounted: True for a last step that may or may not be at the time limit, because earlier
             rows are missing. It is in `lacks_next_obs` too, since it cannot be stored as it is.
         flagged: True in a row in which a flag or the time limit says that the episode ends.
@@ -64,6 +66,7 @@ class Boundaries(NamedTuple):
     truncated: Flags
     is_final_row: Flags
     lacks_next_obs: Flags
+    is_short: Flags | None
     uncounted: Flags
     flagged: Flags
     unfinished: Flags
@@ -146,7 +149,7 @@ def find_boundaries(
     terminated = terminations.union(terminating, roles, rows)
     is_end |= terminated
     headless = first_row & (table.source.headless or not all(x[0] for x in starts.values()))
-    uncounted = np.zeros(rows, bool)
+    is_short, uncounted = None, np.zeros(rows, bool)
     if limit is not None:
         stops = is_end | table.resets | final
         first = np.maximum.accumulate(np.where(rows_after(stops), np.arange(rows), 0))
@@ -160,8 +163,8 @@ def find_boundaries(
             after_gap = headless | rows_after(gaps) & ~any_of(starts.values(), rows)
             counters = _trusted_counters(table, roles, stops & ~rows_before(final))
             in_doubt = _may_be_at_limit(counters, first, after_gap, limit)
-            is_short = is_over & ~at_limit
-            terminated, uncounted = is_short & ~in_doubt, is_short & in_doubt
+            uncounted = is_over & ~at_limit & in_doubt
+            terminated = is_short = is_over & ~at_limit & ~in_doubt
         is_end, flagged = is_end | at_limit, flagged | at_limit | rows_after(at_limit) & final
     flagged |= terminated | rows_after(terminated) & final
     unfinished = last_row & (kind == "stream" or (kind == "flat" and not markers))
@@ -176,6 +179,7 @@ def find_boundaries(
         truncated,
         final,
         lacks_next_obs=is_end & has_no_final_obs | uncounted,
+        is_short=is_short,
         uncounted=uncounted,
         flagged=flagged,
         unfinished=unfinished & ~flagged,

@@ -56,6 +56,7 @@ from jaxreplay.datasets.layouts import (
     standard_name,
 )
 from jaxreplay.datasets.sources import Source, errors_located_in, paths_in, read
+from jaxreplay.datasets.whole_episodes import WholeEpisodes
 
 IncompleteSteps: TypeAlias = Literal["raise", "warn", "drop", "terminate"]
 
@@ -103,6 +104,7 @@ class Schema:
         self._chosen: dict[tuple[str, ...], Given] = {}  # keyed by all of a source's names
         self._present: set[str] = set()
         self._gammas: dict[str, float | None] = {}  # None for a column that is stored
+        self._whole_episodes = WholeEpisodes()
         self._rows_to_warn_about = 0
 
     @property
@@ -125,6 +127,8 @@ class Schema:
         while head:
             yield head.pop(0)
         yield from tables
+        if self._limit:
+            self._whole_episodes.check(self._limit, self._columns)
 
     def read(self, table: Gathered) -> tuple[Roles, Boundaries, int]:
         """Returns the roles, the episode ends, and the number of rows that will be dropped."""
@@ -157,6 +161,8 @@ class Schema:
             raise ValueError(message)
         if self._incomplete_steps == "terminate":
             found = found.with_last_steps_terminated()
+        else:
+            self._whole_episodes.record(table, roles, found)
         return roles, found, self._check_losses(table, roles, found)
 
     def warn(self, stacklevel: int = 3) -> None:

@@ -1,0 +1,100 @@
+"""Tests that `max_episode_steps` does not turn a part of an episode into a termination."""
+
+import numpy as np
+import pytest
+
+import jaxreplay as jrp
+from tests.backend import limit_chunks
+
+LIMIT = 5
+ROLE = {"step": "step_index"}
+
+
+def item(episode, start, stop, length=LIMIT, **columns):
+    """Returns some steps of an episode. Each of `columns` is a function of the steps."""
+    steps = np.arange(start, stop)
+    obs = 100 * episode + steps
+    named = {name: column(steps) for name, column in columns.items()}
+    done = {"done": steps == length - 1} if named.pop("done", None) is not None else {}
+    return {"obs": obs, "next_obs": obs + 1, "actions": obs} | named | done
+
+
+def same(steps):
+    return steps
+
+
+def terminations(items, **options):
+    options = {"capacity": 64, "max_episode_steps": LIMIT, "progress": False} | options
+    steps = jrp.peek(jrp.datasets.from_episodes(items, **options))
+    return steps.data.obs[steps.valid & steps.data.terminated].tolist()
+
+
+@pytest.mark.parametrize("columns", [{}, ROLE])
+@pytest.mark.parametrize("stride", [1, 4])
+@pytest.mark.parametrize("start", [1, 3, 4])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_item_that_lacks_its_first_steps_is_not_taken_for_terminated(
+    columns, stride, start, order, monkeypatch
+):
+    limit_chunks(monkeypatch, rows=1)
+    items = [item(0, start, 5, step=lambda t: t * stride), item(1, 0, 3, step=lambda t: t * stride)]
+    items = [*items[::order], item(2, 0, 5, step=lambda t: t * stride)]
+    with pytest.raises(ValueError, match="seems to lack earlier steps"):
+        terminations(items, columns=columns)
+    items.pop(0 if order == 1 else 1)
+    assert terminations(items, columns=columns) == [102]
+
+
+def test_an_end_flag_does_not_hide_missing_first_steps():
+    items = [item(0, 2, 5, step=same, done=same), item(1, 0, 3, 3, step=same, done=same)]
+    with pytest.raises(ValueError, match=r"In episode 0: .*'step'.*row 2 seems to lack earlier"):
+        terminations(items, columns={"done": "ends"})
+    assert terminations(items, columns={"done": "ends", "step": None}) == [4, 102]
+    assert terminations(items, columns={"done": "ends"}, incomplete_steps="terminate") == [4, 102]
+
+
+@pytest.mark.parametrize(("name", "columns"), [("step", {}), ("step", ROLE), ("episode_index", {})])
+@pytest.mark.parametrize("resumes", [2, 3])
+def test_an_episode_that_goes_on_in_the_next_item_is_not_taken_for_terminated(
+    name, columns, resumes
+):
+    def part(episode, start, stop):
+        values = same if name == "step" else lambda t: 0 * t + episode
+        return item(episode, start, stop, **{name: values})
+
+    with pytest.raises(ValueError, match=rf"In episode 0: .*'{name}'.*row 1 seems to go on"):
+        terminations([part(0, 0, 2), part(0, resumes, 4), part(1, 0, 5)], columns=columns)
+    assert terminations([part(0, 0, 4), part(1, 0, 5)], columns=columns) == [3]
+
+
+def test_the_error_does_not_advise_leaving_out_an_id_that_separates_episodes():
+    items = [item(e, 0, 4, episode_index=lambda t, e=e: e + t // 2) for e in (0, 1)]
+    with pytest.raises(ValueError, match=r"row 3 seems to go on.*correct the values"):
+        terminations(items)
+    items[1]["episode_index"] += 1
+    assert terminations(items) == [1, 3, 101, 103]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whole_episodes_are_read_with_any_ordinary_counter_or_id(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.permutation([LIMIT, 1, *rng.integers(1, LIMIT + 1, 4)])
+    offsets, order = np.cumsum(lengths) - lengths, rng.permutation(len(lengths))
+    variants = [
+        {"step": lambda e, t: t},
+        {"step": lambda e, t: t + 1},
+        {"step": lambda e, t: 4 * t + 4},
+        {"step": lambda e, t: offsets[e] + t},
+        {"step": lambda e, t: t + 0.1 * rng.random(len(t))},
+        {"episode_index": lambda e, t: 0 * t},
+        {"episode_index": lambda e, t: np.full(len(t), f"episode {e}")},
+        {"episode_index": lambda e, t: 0 * t + e // 2, "step": lambda e, t: t},
+    ]
+    for variant in variants:
+        items = [
+            item(e, 0, lengths[e]) | {x: f(e, np.arange(lengths[e])) for x, f in variant.items()}
+            for e in order
+        ]
+        assert terminations(items) == [
+            100 * e + lengths[e] - 1 for e in order if lengths[e] < LIMIT
+        ]
