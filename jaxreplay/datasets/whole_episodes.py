@@ -6,6 +6,7 @@ counter may start at 0 or at 1, count frames, or count the steps of the whole ru
 shows which it does, so this check comes after the last table.
 """
 
+import re
 from typing import NamedTuple
 
 import jax
@@ -13,88 +14,122 @@ import numpy as np
 
 from jaxreplay.datasets.episode_ends import Boundaries, Flags, Roles, step_counters, with_role
 from jaxreplay.datasets.gather import Gathered
-from jaxreplay.datasets.layouts import Given, advice
+from jaxreplay.datasets.layouts import Given, advice, looks_like
 from jaxreplay.datasets.sources import errors_located_in
+
+# Unlike an environment's or a worker's id, a column with such a name changes in every episode.
+_EPISODE_ID = re.compile(r"ep|traj", re.IGNORECASE)
+# With one of these roles, an episode is read as terminated only where a flag ends it.
+_FLAGS_EVERY_END = ("ends", "is_last", "step_type", "valids")
+_MAX_SHOWN = 10
 
 
 class _Episodes(NamedTuple):
     """Arrays with one entry for each episode."""
 
     source: np.ndarray  # the name of the file or dict
-    last_row: np.ndarray
     steps: np.ndarray
     is_short: Flags  # read as terminated only because it ends before the time limit
-    first: dict[str, np.ndarray]  # each counter's or id's value in the first step
+    ids: dict[str, np.ndarray]
+    first: dict[str, np.ndarray]  # each counter's value in the first step
     last: dict[str, np.ndarray]
 
 
 class WholeEpisodes:
-    """Remembers the step counters and ids at both ends of every episode, and then checks them."""
+    """Remembers every episode's ids and the ends of its step counters, and then checks them."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[tuple[str, str | None], ...], list[_Episodes]] = {}
+        # Only tables with the same columns, in the same roles, are compared.
+        self._tables: dict[tuple[frozenset[str], frozenset[tuple[str, str]]], list[_Episodes]] = {}
 
     def record(self, table: Gathered, roles: Roles, found: Boundaries) -> None:
         if found.is_short is None:
             return
-        columns = {name: x.astype(float) for name, x in step_counters(table, roles).items()}
-        for name in with_role(roles, "episode_index"):
-            columns[name] = table.flags[name].reshape(table.rows, -1)[:, 0].astype(object)
-        if not columns:
-            return
         ends, starts = np.flatnonzero(found.is_end), np.flatnonzero(found.first_rows)
         starts = starts[np.searchsorted(starts, ends, "right") - 1]
-        first, last = ({name: x[rows] for name, x in columns.items()} for rows in (starts, ends))
-        source = np.full(len(ends), table.source.name, object)
-        episodes = _Episodes(source, ends, ends - starts + 1, found.is_short[ends], first, last)
-        key = tuple(sorted((dict.fromkeys(columns) | dict(roles)).items()))
-        self._seen.setdefault(key, []).append(episodes)
+        ids = {
+            name: values.reshape(table.rows, -1)[ends, 0].astype(str)
+            for name, values in table.flags.items()
+            if roles.get(name, _EPISODE_ID.search(name) and looks_like(name)) == "episode_index"
+        }
+        counters = step_counters(table, roles).items()
+        first, last = ({name: x[at].astype(float) for name, x in counters} for at in (starts, ends))
+        if names := frozenset(ids | first):
+            source = np.full(len(ends), table.source.name, object)
+            episodes = _Episodes(source, ends - starts + 1, found.is_short[ends], ids, first, last)
+            self._tables.setdefault((names, frozenset(roles.items())), []).append(episodes)
 
     def check(self, limit: int, columns: Given) -> None:
         """Raises ValueError if an episode that was read as terminated seems to be only a part."""
-        for key, tables in self._seen.items():
+        for (_, roles), tables in self._tables.items():
             episodes = jax.tree.map(lambda *each: np.concatenate(each), *tables)
-            roles = {name: role for name, role in key if role}
-            goes_on = {}
-            for name in episodes.first if episodes.is_short.any() else ():
-                first, last = episodes.first[name], episodes.last[name]
-                if roles.get(name) == "episode_index":
-                    # Many recorders give every episode the same id.
-                    if not (is_same := first[1:] == last[:-1]).all():
-                        goes_on[name] = is_same
-                elif stride := _stride(episodes, name, limit, name in roles):
-                    starts_late = first > min(first.min(), stride)
-                    may_be_at_limit = starts_late & (last >= (limit - 1) * stride)
-                    _refuse(episodes, may_be_at_limit, "lack earlier steps", [name], roles, columns)
-                    goes_on[name] = first[1:] > last[:-1]
-            if goes_on and not with_role(roles, "ends", "starts", "is_last", "step_type", "valids"):
-                is_cut = np.append(np.all([*goes_on.values()], 0), False)
-                _refuse(episodes, is_cut, "go on after that row", [*goes_on], roles, columns)
+            if episodes.is_short.any():
+                _check(episodes, dict(roles), limit, columns)
 
 
-def _stride(episodes: _Episodes, name: str, limit: int, has_role: bool) -> float | None:
+def _check(episodes: _Episodes, roles: Roles, limit: int, columns: Given) -> None:
+    following = _next_with_same_ids(episodes)
+    goes_on, counters = following >= 0, []
+    for name, first in episodes.first.items():
+        if stride := _stride_within_episodes(episodes, name, limit, name in roles):
+            last, starts_late = episodes.last[name], first > min(first.min(), stride)
+            may_be_at_limit = starts_late & (last >= (limit - 1) * stride)
+            _refuse(episodes, may_be_at_limit, "lack its first steps", [name], roles, columns)
+            goes_on &= starts_late[following] & (first[following] >= last)
+            counters.append(name)
+    ids = [name for name, values in episodes.ids.items() if _names_each_episode(values)]
+    names = counters or ([] if with_role(roles, "starts") else ids)
+    if names and not with_role(roles, *_FLAGS_EVERY_END):
+        _refuse(episodes, goes_on, "go on later in the data", names, roles, columns)
+
+
+def _next_with_same_ids(episodes: _Episodes) -> np.ndarray:
+    """Returns the position of the next episode with the same ids, if there are any, or else -1."""
+    following, latest = np.full(len(episodes.steps), -1), dict[tuple[str, ...], int]()
+    for at in range(len(following)):
+        if (ids := tuple(values[at] for values in episodes.ids.values())) in latest:
+            following[latest[ids]] = at
+        latest[ids] = at
+    return following
+
+
+def _names_each_episode(ids: np.ndarray) -> bool:
+    """Returns False if the id never changes, or if ids return, as when each file starts at 0."""
+    return 0 < int(np.count_nonzero(ids[1:] != ids[:-1])) == len({*ids}) - 1
+
+
+def _stride_within_episodes(
+    episodes: _Episodes, name: str, limit: int, has_role: bool
+) -> float | None:
     """Returns a counter's rise in one step, or None if it does not count each episode's steps."""
     first, last, is_long = episodes.first[name], episodes.last[name], episodes.steps > 1
     rises = (last - first)[is_long] / (episodes.steps[is_long] - 1)
     stride = rises.min() if len(rises) else 1.0
-    # A counter of the whole run passes the limit, and a clock rises unevenly.
+    # A counter of the whole run passes the limit, and a clock mostly rises by uneven amounts.
     restarts = (first[1:] <= last[:-1]).any() and last.max() <= limit * stride
-    return stride if has_role or (restarts and (rises == stride).all()) else None
+    is_even = 2 * np.count_nonzero(rises == stride) > len(rises)
+    return stride if has_role or (restarts and is_even) else None
 
 
 def _refuse(
     episodes: _Episodes, parts: Flags, fault: str, names: list[str], roles: Roles, columns: Given
 ) -> None:
-    if not (parts := parts & episodes.is_short).any():
+    if not len(parts := np.flatnonzero(parts & episodes.is_short)):
         return
-    at, remedy = parts.argmax(), f"pass {advice(columns, dict.fromkeys(names))}"
-    # Leaving out a column that separates the episodes within a file would merge them.
-    if roles.keys() & names and (episodes.last_row >= episodes.steps).any():
-        remedy = f"correct the values in {names}"
+    at, others = parts[0], [*dict.fromkeys(episodes.source[parts[1:]])]
+    last = {name: f"{x[at]:g}" for name, x in episodes.last.items()}
+    last |= {name: x[at] for name, x in episodes.ids.items()}
+    # A column with a role may be all that separates two episodes, so it cannot be left out.
+    remedy = f"correct the values in {names}"
+    if not roles.keys() & names:
+        remedy = f"pass {advice(columns, dict.fromkeys(names))}"
+    where = " and ".join(f"data[{name!r}] is {last[name]}" for name in names)
+    count = f" The same is true of {len(parts) - 1:,} more" if others else ""
+    places = f", starting in {', '.join(others[:_MAX_SHOWN])}" if any(others) else ""
     with errors_located_in(episodes.source[at]):
         raise ValueError(
-            f"According to {names}, the episode that ends in row {episodes.last_row[at]} seems to "
-            f"{fault}, so the reader cannot tell from max_episode_steps whether it terminated. "
-            f"Concatenate the parts of each episode, and leave out an episode if a part of it is "
-            f"missing. If every episode is whole, {remedy}."
+            f"The episode that ends where {where} seems to {fault}, so max_episode_steps cannot "
+            f"show whether it terminated.{count}{places}{'.' * bool(count)} Pass each episode in "
+            f"one piece, and leave out any that lacks a part. If every episode is already whole, "
+            f"{remedy}."
         )

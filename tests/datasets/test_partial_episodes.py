@@ -10,7 +10,7 @@ LIMIT = 5
 ROLE = {"step": "step_index"}
 
 
-def item(episode, start, stop, length=LIMIT, **columns):
+def item(episode, start, stop, length=LIMIT, /, **columns):
     """Returns some steps of an episode. Each of `columns` is a function of the steps."""
     steps = np.arange(start, stop)
     obs = 100 * episode + steps
@@ -39,7 +39,7 @@ def test_an_item_that_lacks_its_first_steps_is_not_taken_for_terminated(
     limit_chunks(monkeypatch, rows=1)
     items = [item(0, start, 5, step=lambda t: t * stride), item(1, 0, 3, step=lambda t: t * stride)]
     items = [*items[::order], item(2, 0, 5, step=lambda t: t * stride)]
-    with pytest.raises(ValueError, match="seems to lack earlier steps"):
+    with pytest.raises(ValueError, match=r"seems to lack (earlier|its first) steps"):
         terminations(items, columns=columns)
     items.pop(0 if order == 1 else 1)
     assert terminations(items, columns=columns) == [102]
@@ -47,13 +47,15 @@ def test_an_item_that_lacks_its_first_steps_is_not_taken_for_terminated(
 
 def test_an_end_flag_does_not_hide_missing_first_steps():
     items = [item(0, 2, 5, step=same, done=same), item(1, 0, 3, 3, step=same, done=same)]
-    with pytest.raises(ValueError, match=r"In episode 0: .*'step'.*row 2 seems to lack earlier"):
+    with pytest.raises(ValueError, match=r"In episode 0: .*'step'.*is 4 seems to lack its first"):
         terminations(items, columns={"done": "ends"})
     assert terminations(items, columns={"done": "ends", "step": None}) == [4, 102]
     assert terminations(items, columns={"done": "ends"}, incomplete_steps="terminate") == [4, 102]
 
 
-@pytest.mark.parametrize(("name", "columns"), [("step", {}), ("step", ROLE), ("episode_index", {})])
+@pytest.mark.parametrize(
+    ("name", "columns"), [("step", {}), ("step", ROLE), ("episode_index", {}), ("episode", {})]
+)
 @pytest.mark.parametrize("resumes", [2, 3])
 def test_an_episode_that_goes_on_in_the_next_item_is_not_taken_for_terminated(
     name, columns, resumes
@@ -62,17 +64,33 @@ def test_an_episode_that_goes_on_in_the_next_item_is_not_taken_for_terminated(
         values = same if name == "step" else lambda t: 0 * t + episode
         return item(episode, start, stop, **{name: values})
 
-    with pytest.raises(ValueError, match=rf"In episode 0: .*'{name}'.*row 1 seems to go on"):
+    with pytest.raises(ValueError, match=rf"In episode 0: .*'{name}'.*seems to go on"):
         terminations([part(0, 0, 2), part(0, resumes, 4), part(1, 0, 5)], columns=columns)
     assert terminations([part(0, 0, 4), part(1, 0, 5)], columns=columns) == [3]
 
 
+@pytest.mark.parametrize("name", ["episode_id", "traj_id"])
+@pytest.mark.parametrize("resumes", [1, 2])
+def test_an_episode_may_go_on_after_other_episodes(name, resumes):
+    spans = [(0, 0, 2), (1, 0, 2), (0, resumes, 4), (1, resumes, 3)]
+    items = [item(e, a, b, step=same) | {name: [e] * (b - a)} for e, a, b in spans]
+    with pytest.raises(ValueError, match=r"episode 0: .*go on.*1 more, starting in episode 1\."):
+        terminations(items)
+
+
+def test_one_uneven_episode_does_not_discredit_a_counter():
+    items = [item(0, 2, 5, step=same), item(1, 0, 5, step=same), item(2, 0, 3, step=np.square)]
+    with pytest.raises(ValueError, match="lack its first steps"):
+        terminations(items)
+
+
 def test_the_error_does_not_advise_leaving_out_an_id_that_separates_episodes():
     items = [item(e, 0, 4, episode_index=lambda t, e=e: e + t // 2) for e in (0, 1)]
-    with pytest.raises(ValueError, match=r"row 3 seems to go on.*correct the values"):
+    with pytest.raises(ValueError, match=r"is 1 seems to go on.*correct the values"):
         terminations(items)
-    items[1]["episode_index"] += 1
-    assert terminations(items) == [1, 3, 101, 103]
+    for next_ids in ([2, 2, 3, 3], [0, 0, 1, 1]):
+        items[1]["episode_index"] = next_ids
+        assert terminations(items) == [1, 3, 101, 103]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -87,6 +105,7 @@ def test_whole_episodes_are_read_with_any_ordinary_counter_or_id(seed):
         {"step": lambda e, t: offsets[e] + t},
         {"step": lambda e, t: t + 0.1 * rng.random(len(t))},
         {"episode_index": lambda e, t: 0 * t},
+        {"env_id": lambda e, t: 0 * t + e // 3},
         {"episode_index": lambda e, t: np.full(len(t), f"episode {e}")},
         {"episode_index": lambda e, t: 0 * t + e // 2, "step": lambda e, t: t},
     ]
