@@ -83,9 +83,10 @@ _LEROBOT_COLUMNS = {"observation.*": "observations", "next.done": None}
 
 
 _EPISODE = "(^|[_.])(episode|ep|traj|trajectory|demo|rollout)s?"
+_EPISODE_ID = rf"{_EPISODE}(_?(ids?|idx|index|num|number|no))?$"
 # Patterns for other names that seem to be about episode ends, with the roles that they suggest.
 _LOOKALIKES = {
-    rf"{_EPISODE}(_?(ids?|idx|index|num|number|no))?$": "episode_index",
+    _EPISODE_ID: "episode_index",
     r"^(env|worker|actor)_?(ids?|idx|index)$": "episode_index",
     r"^((episode|ep|time|env)_?)?steps?(_?(count|ids?|idx|index))?$|^t$|frame_index": "step_index",
     rf"{_EPISODE}_?(lengths?|lens?|offsets|indices|boundaries)|^indices$": "offsets",
@@ -230,8 +231,17 @@ def has(present: Collection[str], columns: str) -> bool:
 @functools.lru_cache(1024)
 def looks_like(path: str) -> str:
     """Returns the roles that a name suggests, such as "truncated" for "infos/was_truncated"."""
-    name = re.sub(r"[\s-]+", "_", path.rpartition("/")[2].strip().lower())
+    name = _own_name(path)
     return next((roles for pattern, roles in _LOOKALIKES.items() if re.search(pattern, name)), "")
+
+
+def looks_like_episode_id(path: str) -> bool:
+    """Returns whether a name suggests an episode's id, and not an environment's or a worker's."""
+    return bool(re.search(_EPISODE_ID, _own_name(path)))
+
+
+def _own_name(path: str) -> str:
+    return re.sub(r"[\s-]+", "_", path.rpartition("/")[2].strip().lower())
 
 
 def check_columns(columns: object) -> dict[str, str | None]:

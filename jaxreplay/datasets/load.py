@@ -64,7 +64,7 @@ def from_arrays(
             an episode's last step as a termination, with its own `obs` in place of the missing
             observation. The same choice applies to a last step that may be at `max_episode_steps`,
             if the data lacks earlier steps of its episode. If only a comparison with the other
-            episodes reveals that, "drop" and "warn" raise ValueError too.
+            episodes shows that one is not whole, "drop" and "warn" raise ValueError too.
         progress: Whether to show a progress bar on stderr. If True and `report` is not given, the
             `Summary` of the dataset is printed there too.
         report: A function, such as `print`, that is called with the `Summary` of the dataset.

@@ -6,7 +6,6 @@ counter may start at 0 or at 1, count frames, or count the steps of the whole ru
 shows which it does, so this check comes after the last table.
 """
 
-import re
 from typing import NamedTuple
 
 import jax
@@ -14,11 +13,9 @@ import numpy as np
 
 from jaxreplay.datasets.episode_ends import Boundaries, Flags, Roles, step_counters, with_role
 from jaxreplay.datasets.gather import Gathered
-from jaxreplay.datasets.layouts import Given, advice, looks_like
+from jaxreplay.datasets.layouts import Given, advice, looks_like_episode_id
 from jaxreplay.datasets.sources import errors_located_in
 
-# Unlike an environment's or a worker's id, a column with such a name changes in every episode.
-_EPISODE_ID = re.compile(r"ep|traj", re.IGNORECASE)
 # With one of these roles, an episode is read as terminated only where a flag ends it.
 _FLAGS_EVERY_END = ("ends", "is_last", "step_type", "valids")
 _MAX_SHOWN = 10
@@ -35,12 +32,19 @@ class _Episodes(NamedTuple):
     last: dict[str, np.ndarray]
 
 
+class _Group(NamedTuple):
+    """What tables must have in common for their episodes to be compared."""
+
+    names: frozenset[str]
+    roles: frozenset[tuple[str, str]]
+    stream: str  # each environment's recording numbers its own episodes
+
+
 class WholeEpisodes:
     """Remembers every episode's ids and the ends of its step counters, and then checks them."""
 
     def __init__(self) -> None:
-        # Only tables with the same columns, in the same roles, are compared.
-        self._tables: dict[tuple[frozenset[str], frozenset[tuple[str, str]]], list[_Episodes]] = {}
+        self._tables: dict[_Group, list[_Episodes]] = {}
 
     def record(self, table: Gathered, roles: Roles, found: Boundaries) -> None:
         if found.is_short is None:
@@ -48,23 +52,25 @@ class WholeEpisodes:
         ends, starts = np.flatnonzero(found.is_end), np.flatnonzero(found.first_rows)
         starts = starts[np.searchsorted(starts, ends, "right") - 1]
         ids = {
-            name: values.reshape(table.rows, -1)[ends, 0].astype(str)
+            name: np.array([*map(repr, values.reshape(table.rows, -1)[ends, 0].tolist())], object)
             for name, values in table.flags.items()
-            if roles.get(name, _EPISODE_ID.search(name) and looks_like(name)) == "episode_index"
+            if (roles[name] == "episode_index" if name in roles else looks_like_episode_id(name))
         }
         counters = step_counters(table, roles).items()
         first, last = ({name: x[at].astype(float) for name, x in counters} for at in (starts, ends))
         if names := frozenset(ids | first):
             source = np.full(len(ends), table.source.name, object)
             episodes = _Episodes(source, ends - starts + 1, found.is_short[ends], ids, first, last)
-            self._tables.setdefault((names, frozenset(roles.items())), []).append(episodes)
+            stream = table.source.name if table.source.kind == "stream" else ""
+            group = _Group(names, frozenset(roles.items()), stream)
+            self._tables.setdefault(group, []).append(episodes)
 
     def check(self, limit: int, columns: Given) -> None:
         """Raises ValueError if an episode that was read as terminated seems to be only a part."""
-        for (_, roles), tables in self._tables.items():
+        for group, tables in self._tables.items():
             episodes = jax.tree.map(lambda *each: np.concatenate(each), *tables)
             if episodes.is_short.any():
-                _check(episodes, dict(roles), limit, columns)
+                _check(episodes, dict(group.roles), limit, columns)
 
 
 def _check(episodes: _Episodes, roles: Roles, limit: int, columns: Given) -> None:
@@ -130,6 +136,6 @@ def _refuse(
         raise ValueError(
             f"The episode that ends where {where} seems to {fault}, so max_episode_steps cannot "
             f"show whether it terminated.{count}{places}{'.' * bool(count)} Pass each episode in "
-            f"one piece, and leave out any that lacks a part. If every episode is already whole, "
-            f"{remedy}."
+            f"one file or dict, and leave out any that lacks a part. If every episode is already "
+            f"whole and in one piece, {remedy}."
         )

@@ -1,9 +1,11 @@
 """Tests that `max_episode_steps` does not turn a part of an episode into a termination."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxreplay as jrp
+from jaxreplay.compat import flashbax as fbx
 from tests.backend import limit_chunks
 
 LIMIT = 5
@@ -54,7 +56,7 @@ def test_an_end_flag_does_not_hide_missing_first_steps():
 
 
 @pytest.mark.parametrize(
-    ("name", "columns"), [("step", {}), ("step", ROLE), ("episode_index", {}), ("episode", {})]
+    ("name", "columns"), [("step", {}), ("step", ROLE), ("episode_index", {}), ("demo_id", {})]
 )
 @pytest.mark.parametrize("resumes", [2, 3])
 def test_an_episode_that_goes_on_in_the_next_item_is_not_taken_for_terminated(
@@ -76,6 +78,24 @@ def test_an_episode_may_go_on_after_other_episodes(name, resumes):
     items = [item(e, a, b, step=same) | {name: [e] * (b - a)} for e, a, b in spans]
     with pytest.raises(ValueError, match=r"episode 0: .*go on.*1 more, starting in episode 1\."):
         terminations(items)
+
+
+def test_each_row_of_a_vault_numbers_its_own_episodes(tmp_path):
+    rows = [[(0, 0, 3), (1, 0, 5), (2, 0, 2)], [(0, 3, 5), (1, 0, 3), (2, 0, 5)]]
+    rows = [
+        [item(3 * i + e, a, b, step=same) | {"id": [e] * (b - a)} for e, a, b in row]
+        for i, row in enumerate(rows)
+    ]
+    steps = {
+        name: jnp.array([np.concatenate([part[name] for part in row]) for row in rows])
+        for name in rows[0][0]
+    }
+    state = fbx.trajectory_buffer.TrajectoryBufferState(steps, current_index=0, is_full=True)
+    fbx.vault.Vault("log", steps, rel_dir=str(tmp_path), vault_uid="0").write(state, (0, 10))
+    options = {"max_episode_steps": LIMIT, "incomplete_steps": "drop", "progress": False}
+    columns = ROLE | {"id": "episode_index"}
+    read = jrp.peek(jrp.datasets.from_vault(tmp_path / "log/0", columns=columns, **options)).data
+    assert read.obs[read.terminated].tolist() == [2, 402]
 
 
 def test_one_uneven_episode_does_not_discredit_a_counter():
@@ -105,7 +125,9 @@ def test_whole_episodes_are_read_with_any_ordinary_counter_or_id(seed):
         {"step": lambda e, t: offsets[e] + t},
         {"step": lambda e, t: t + 0.1 * rng.random(len(t))},
         {"episode_index": lambda e, t: 0 * t},
+        {"episode_index": lambda e, t: np.full(len(t), f"épisode {e}".encode())},
         {"env_id": lambda e, t: 0 * t + e // 3},
+        {"replay": lambda e, t: {"env_id": 0 * t + e // 3}},
         {"episode_index": lambda e, t: np.full(len(t), f"episode {e}")},
         {"episode_index": lambda e, t: 0 * t + e // 2, "step": lambda e, t: t},
     ]
